@@ -1,0 +1,1 @@
+"""Stubs generated from protos/tokenport/v1 by `make protos`."""

@@ -1,0 +1,36 @@
+"""What the text layer needs of whatever runs a model."""
+
+from typing import Protocol
+
+from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
+from tokenport_server.options import EngineInfo
+
+
+class TokenStream(Protocol):
+    """One request's events. Reading slowly holds up no other request."""
+
+    async def read(self) -> list[TokenEvent]:
+        """Wait for events and return all that have come. Raises RequestError if the engine is lost."""
+
+    def stop(self, choice: int) -> None:
+        """End one choice. Tokens of it that are already on their way may still be read."""
+
+    def close(self) -> None:
+        """End whatever still runs. Always call it, once or more."""
+
+
+class Backend(Protocol):
+    async def start(self) -> None:
+        """Begin to load the model and return at once, so that the tokenizer can load meanwhile."""
+
+    async def ready(self, vocabulary: Vocabulary) -> EngineInfo:
+        """Wait until requests can be taken. Raises StartupError."""
+
+    def generate(self, request: TokenRequest) -> TokenStream:
+        """Queue a request. Raises RequestError if the engine is lost."""
+
+    async def lost(self) -> None:
+        """Return when the engine has died."""
+
+    async def close(self) -> None:
+        """Stop the engine and free its memory."""

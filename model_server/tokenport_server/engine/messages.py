@@ -1,0 +1,70 @@
+"""What goes into an engine and what comes out. All of it crosses a process boundary as msgpack."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Finish = Literal["stop", "length", "error"]
+
+
+class Vocabulary(Struct, frozen=True):
+    """What an engine is told of the tokenizer, once, before its first request."""
+
+    size: int  # ids from here up are never sampled
+    missing: tuple[int, ...] = ()  # nor are these, which the tokenizer skips
+    end_tokens: tuple[int, ...] = ()
+    tokenizer_json: str = ""  # for grammars
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Validated, with the model's defaults filled in."""
+
+    seed: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+
+
+class TokenRequest(Struct, frozen=True, kw_only=True):
+    """A validated request: the prompt is not empty, and fits the context with `max_tokens` more."""
+
+    prompt: list[int]
+    max_tokens: int  # 0 only reads the prompt
+    sampling: Sampling = Sampling()
+    # The tokens that each choice has so far, by its index: none, unless it goes on from another replica.
+    choices: dict[int, list[int]]
+    min_tokens: int = 0  # until then, `stop_tokens` are never sampled
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives
+    score_prompt: bool = False  # needs `logprobs`
+    cache_salt: bytes = b""
+
+
+class Score(Struct, array_like=True, gc=False):
+    """A token's logprob, and the likeliest (token, logprob) pairs at its position."""
+
+    logprob: float
+    alternatives: list[tuple[int, float]]
+
+
+class PromptRead(Struct, array_like=True, tag=0, gc=False):
+    """A request's first event. `scores` is for the prompt's second token onward, if asked for."""
+
+    cached_tokens: int
+    scores: list[Score] | None = None
+
+
+class TokenMade(Struct, array_like=True, tag=1, gc=False):
+    choice: int
+    token: int | None  # None when a choice ends without one: `max_tokens` is 0, or it failed
+    score: Score | None = None
+    finish: Finish | None = None  # with "stop", `token` is one of the stop tokens
+    error: str = ""
+
+
+TokenEvent = PromptRead | TokenMade

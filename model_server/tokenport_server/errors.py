@@ -1,0 +1,27 @@
+"""The failures that are worded for a user. Any other exception is a bug."""
+
+from enum import StrEnum
+
+
+class StartupError(Exception):
+    """A model cannot be served. The message is one line: the cause, and what to try."""
+
+
+class Reason(StrEnum):
+    """Why a request failed. These names reach clients, so they never change."""
+
+    INVALID_VALUE = "INVALID_VALUE"
+    UNSUPPORTED = "UNSUPPORTED"
+    CONTEXT_LENGTH_EXCEEDED = "CONTEXT_LENGTH_EXCEEDED"
+    MODEL_NOT_FOUND = "MODEL_NOT_FOUND"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+
+class RequestError(Exception):
+    """One request failed, and no other is harmed. `field` is a path into the protobuf request."""
+
+    def __init__(self, message: str, field: str = "", reason: Reason = Reason.INVALID_VALUE) -> None:
+        super().__init__(message)
+        self.field = field
+        self.reason = reason

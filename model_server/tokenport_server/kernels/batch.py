@@ -1,0 +1,21 @@
+"""A step's tokens, packed end to end with no padding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class PackedBatch:
+    """Host arrays. Each sequence has one run of rows: the last tokens of its first `lengths[i]`."""
+
+    tokens: Ints  # [rows]
+    positions: Ints  # [rows]
+    slots: Ints  # [rows] where each row's key and value go: block * BLOCK_SIZE + offset
+    row_starts: Ints  # [sequences + 1]
+    lengths: Ints  # [sequences] with this step's rows
+    block_tables: Ints  # [sequences, most blocks], padded with zeros
+    logit_rows: Ints  # the rows whose logits are wanted, ascending; may be empty

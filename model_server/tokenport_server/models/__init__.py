@@ -1,0 +1,1 @@
+"""Checkpoints, loaded and made to run over a packed batch."""

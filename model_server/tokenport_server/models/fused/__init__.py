@@ -1,0 +1,1 @@
+"""The project's own decoder for the Llama, Mistral and Qwen families."""

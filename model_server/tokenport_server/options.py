@@ -1,0 +1,33 @@
+"""What an operator chooses about an engine, and what the engine made of it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Way = Literal["fused", "paged", "per-sequence"]
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    """None leaves a choice to the engine."""
+
+    path: str  # a local folder: downloading comes before the engine
+    device: str | None = None
+    dtype: str | None = None
+    context_length: int | None = None
+    kv_cache_bytes: int | None = None
+    max_sequences: int | None = None  # in one step
+    step_tokens: int | None = None  # one step's token budget
+    threads: int | None = None
+    runner: Way | None = None  # the first way to try; a model may still fall back from it
+    trust_remote_code: bool = False
+    random_weights: bool = False
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    device: str
+    dtype: str
+    runner: str
+    context_length: int
+    vocab_size: int  # the model's rows, which may be more or fewer than the tokenizer's
+    kv_cache_tokens: int
+    kv_cache_bytes: int

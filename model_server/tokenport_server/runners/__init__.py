@@ -1,0 +1,1 @@
+"""Turn one planned step into tensors, and the logits into tokens."""
