@@ -1,0 +1,3 @@
+from tokenport_cli.main import main
+
+main(prog_name="tokenport")

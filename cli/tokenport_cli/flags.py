@@ -1,0 +1,15 @@
+"""The one way to declare a flag, so that each reads its environment variable."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
+    """A `click.option` that also reads TOKENPORT_<FLAG>, and shows that name and its default in the help."""
+    flag = next(name for name in names if name.startswith("--")).split("/")[0]
+    variable = "TOKENPORT_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, **{"envvar": variable, "show_envvar": True, "show_default": True, **settings})
