@@ -1,0 +1,111 @@
+"""The kernels that a device offers, and the choice between Triton's and torch's."""
+
+import functools
+import logging
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tokenport_server.kernels import reference
+from tokenport_server.kernels.device_batch import DeviceBatch
+
+_log = logging.getLogger(__name__)
+
+
+class Kernels(Protocol):
+    """Caches are contiguous and [blocks, BLOCK_SIZE, kv_heads, head_dim].
+
+    The keys, values and queries of `store` and `attend` may be strided; every other tensor is contiguous.
+    """
+
+    @property
+    def CAPTURABLE(self) -> bool:
+        """Whether a decode step depends on the host only for its number of rows, as a CUDA graph requires."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """[rows, inputs] times the transpose of [outputs, inputs]."""
+
+    def add_norm(self, delta: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        """The RMS norm of `residual + delta`, and that sum."""
+
+    def activate(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+
+    def add_norm_linear(
+        self,
+        delta: Tensor,
+        residual: Tensor,
+        norm: Tensor,
+        epsilon: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """`add_norm`, `linear` and, if `gated`, `activate`, for a single row: the result, and the new residual."""
+
+    def store(self, keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch) -> None:
+        """Write [rows, kv_heads, head_dim] to the batch's slots."""
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        query_norm: Tensor | None,
+        key_norm: Tensor | None,
+        epsilon: float,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        batch: DeviceBatch,
+    ) -> Tensor:
+        """Norm and rotate the queries and keys, store the keys and values, and return the queries by head.
+
+        `rotations` is [positions, head_dim] in float32: the cosines, then the sines.
+        """
+
+    def attend(
+        self,
+        queries: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        batch: DeviceBatch,
+        scale: float,
+        window: int = 0,
+        softcap: float = 0.0,
+    ) -> Tensor:
+        """Causal attention of [rows, heads, head_dim] over the caches, which already hold those rows.
+
+        A row sees the last `window` tokens, itself included; 0 is all.
+        """
+
+    def pick(
+        self, logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, uniform: Tensor
+    ) -> Tensor:
+        """For each row, the first token at which the running weight exceeds `uniform` times the total.
+
+        A token weighs exp((logit - top) * coldness), or nothing if that is under `min_p` or its logit is under `floor`.
+        All but `logits`, which may be overwritten, are [rows].
+        """
+
+
+@functools.cache
+def select_kernels(device: torch.device | str) -> Kernels:
+    device = torch.device(device)
+    if device.type != "cuda":
+        return reference
+    try:
+        return _triton_kernels(device)
+    except Exception as error:  # Triton reports a missing compiler, driver or header in many ways
+        _log.warning("Using torch's slower kernels, since Triton's do not run here: %s", error)
+        return reference
+
+
+def _triton_kernels(device: torch.device) -> Kernels:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise RuntimeError("they need a GPU of compute capability 8.0 or later")
+    from tokenport_server.kernels import triton
+
+    # The first launch builds Triton's launcher with the system's C compiler.
+    triton.activate(torch.zeros(1, 32, device=device))
+    torch.cuda.synchronize(device)
+    return triton

@@ -1,0 +1,118 @@
+"""The fused decoder on a torch device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.select import Kernels
+from tokenport_server.models.contract import Capacity
+from tokenport_server.models.fused.weights import DecoderWeights, LayerWeights, Linear
+
+
+class _Product:
+    """A linear layer. Every matrix product of the decoder goes through one."""
+
+    def __init__(self, linear: Linear, kernels: Kernels) -> None:
+        self._weight = linear.weight.contiguous()
+        self._bias = linear.bias
+        self._kernels = kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(x, self._weight, self._bias)
+
+    def after_norm(
+        self, delta: Tensor, residual: Tensor, norm: Tensor, epsilon: float, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The product of the norm of `residual + delta`, activated if `gated`; and that sum."""
+        if len(delta) == 1:
+            return self._kernels.add_norm_linear(delta, residual, norm, epsilon, self._weight, self._bias, gated)
+        normed, residual = self._kernels.add_norm(delta, residual, norm, epsilon)
+        product = self(normed)
+        return self._kernels.activate(product) if gated else product, residual
+
+
+@dataclass(frozen=True)
+class _Cache:
+    keys: Tensor  # [blocks, BLOCK_SIZE, kv_heads, head_dim]
+    values: Tensor
+
+
+class _Layer:
+    """Each half takes the last half's output, not yet added to the residual, and returns its own in the same way."""
+
+    def __init__(self, weights: LayerWeights, window: int, epsilon: float, kernels: Kernels) -> None:
+        self._attention_norm, self._mlp_norm = weights.attention_norm, weights.mlp_norm
+        self._query_norm, self._key_norm = weights.query_norm, weights.key_norm
+        self._qkv, self._out = _Product(weights.qkv, kernels), _Product(weights.out, kernels)
+        self._gate_up, self._down = _Product(weights.gate_up, kernels), _Product(weights.down, kernels)
+        self._window = window
+        self._epsilon = epsilon
+        self._kernels = kernels
+
+    def attention(
+        self, delta: Tensor, residual: Tensor, rotations: Tensor, cache: _Cache, batch: DeviceBatch
+    ) -> tuple[Tensor, Tensor]:
+        qkv, residual = self._qkv.after_norm(delta, residual, self._attention_norm, self._epsilon)
+        queries = self._kernels.rope_store(
+            qkv, rotations, self._query_norm, self._key_norm, self._epsilon, cache.keys, cache.values, batch
+        )
+        mixed = self._kernels.attend(queries, cache.keys, cache.values, batch, queries.shape[2] ** -0.5, self._window)
+        return self._out(mixed.flatten(1)), residual
+
+    def mlp(self, delta: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        activated, residual = self._gate_up.after_norm(delta, residual, self._mlp_norm, self._epsilon, gated=True)
+        return self._down(activated), residual
+
+
+class DeviceDecoder:
+    """A `PagedModel` that runs where its weights are."""
+
+    def __init__(self, weights: DecoderWeights, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.shape = weights.shape
+        self.device = weights.embedding.device
+        self._embedding = weights.embedding
+        self._layers = [
+            _Layer(layer, window, self.shape.norm_epsilon, kernels)
+            for layer, window in zip(weights.layers, self.shape.windows, strict=True)
+        ]
+        self._final_norm = weights.final_norm
+        self._head = _Product(Linear(weights.head), kernels)
+        self._rope_frequencies = weights.rope_frequencies.to(self.device)
+        self._rope_scale = weights.rope_scale
+        self._rotations = torch.empty(0)
+        self._caches: list[_Cache] = []
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * len(self._layers) * self.shape.kv_heads * self.shape.head_dim * self._embedding.element_size()
+
+    @torch.inference_mode(False)  # so that a step may write to the cache in any mode
+    def allocate(self, capacity: Capacity) -> None:
+        self._caches = []  # the old and the new may not fit together
+        angles = torch.arange(capacity.context_length, device=self.device)[:, None] * self._rope_frequencies
+        self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rope_scale
+        size = (capacity.blocks, BLOCK_SIZE, self.shape.kv_heads, self.shape.head_dim)
+        self._caches = [_Cache(self._embedding.new_empty(size), self._embedding.new_empty(size)) for _ in self._layers]
+
+    def forward(self, batch: PackedBatch) -> Tensor:
+        return self.run(DeviceBatch.of(batch, self.device)).float()
+
+    @torch.no_grad()
+    def run(self, batch: DeviceBatch) -> Tensor:
+        """A step's work on the device: its logits, in the weights' dtype."""
+        delta = functional.embedding(batch.tokens, self._embedding)
+        residual = torch.zeros_like(delta)
+        for layer, cache in zip(self._layers, self._caches, strict=True):
+            delta, residual = layer.attention(delta, residual, self._rotations, cache, batch)
+            delta, residual = layer.mlp(delta, residual)
+        if not len(batch.logit_rows):
+            return delta.new_empty(0, self.shape.vocab)
+        if len(batch.logit_rows) < len(delta):
+            delta, residual = delta[batch.logit_rows], residual[batch.logit_rows]
+        return self._head.after_norm(delta, residual, self._final_norm, self.shape.norm_epsilon)[0]

@@ -1,0 +1,120 @@
+"""Decode steps replayed as CUDA graphs, which spares the host some hundreds of launches a step."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels.batch import Ints, PackedBatch
+from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
+from tokenport_server.models.contract import Capacity, PagedModel
+from tokenport_server.models.fused.device import DeviceDecoder
+
+Step = Callable[[], None]
+Capture = Callable[[Step], Step]  # gives a call that repeats the step's work on the same memory
+
+_MOST_ROWS = 512  # a larger step takes longer than its launches
+
+
+def with_graphs(decoder: DeviceDecoder) -> PagedModel:
+    if decoder.device.type != "cuda" or not decoder.kernels.CAPTURABLE:
+        return decoder
+    return GraphedDecoder(decoder, partial(_CudaCapture, decoder.device))
+
+
+class GraphedDecoder:
+    """Pads a decode step to the next captured size. Any other step runs as it is."""
+
+    def __init__(self, decoder: DeviceDecoder, new_capture: Callable[[], Capture]) -> None:
+        self._decoder = decoder
+        self._new_capture = new_capture
+        self._sizes: list[int] = []
+        self._replays: list[Step] = []
+        self._spare_block = 0
+        # Every graph reads its batch from the one buffer, and writes its logits to the other.
+        self._inputs = self._logits = torch.empty(0)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self._decoder.kv_bytes_per_token
+
+    def allocate(self, capacity: Capacity) -> None:
+        self._sizes, self._replays = [], []  # they point into the old cache
+        # Padding rows read and write one more block, which the scheduler does not know of.
+        self._spare_block = capacity.blocks
+        self._decoder.allocate(replace(capacity, blocks=capacity.blocks + 1))
+
+        sizes = _bucket_sizes(min(capacity.sequences, capacity.rows, _MOST_ROWS))
+        none = np.zeros(0, np.int32)
+        widest = np.zeros((0, -(-capacity.context_length // BLOCK_SIZE)), np.int32)
+        empty = PackedBatch(none, none, none, np.zeros(1, np.int32), none, widest, none)
+        batches = [_pad(empty, size, self._spare_block) for size in sizes]
+        device = self._decoder.device
+        with torch.inference_mode(False):  # any caller may write to these
+            self._inputs = torch.empty(buffer_size(batches[-1]), dtype=torch.int64, device=device)
+            self._logits = torch.empty(sizes[-1], self._decoder.shape.vocab, dtype=torch.float32, device=device)
+
+        capture = self._new_capture()  # a pool of memory does not outlive its graphs
+        # Largest first, so that the others fit in the memory that it leaves.
+        for batch in reversed(batches):
+            self._replays.insert(0, capture(partial(self._step, DeviceBatch.in_buffer(batch, self._inputs))))
+        self._sizes = sizes
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        rows = len(batch.tokens)
+        bucket = bisect_left(self._sizes, rows)
+        if bucket == len(self._sizes) or not rows == len(batch.lengths) == len(batch.logit_rows):
+            return self._decoder.forward(batch)
+        refill(self._inputs, _pad(batch, self._sizes[bucket], self._spare_block))
+        self._replays[bucket]()
+        return self._logits[:rows]
+
+    def _step(self, batch: DeviceBatch) -> None:
+        self._logits[: len(batch.tokens)].copy_(self._decoder.run(batch))
+
+
+def _bucket_sizes(most: int) -> list[int]:
+    return [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
+
+
+def _pad(batch: PackedBatch, size: int, spare_block: int) -> PackedBatch:
+    """Fill a decode step up with sequences of one token, all in the spare block."""
+
+    def filled(array: Ints, value: int) -> Ints:
+        return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), value, np.int32)])
+
+    return PackedBatch(
+        tokens=filled(batch.tokens, 0),
+        positions=filled(batch.positions, 0),
+        slots=filled(batch.slots, spare_block * BLOCK_SIZE),
+        row_starts=np.arange(size + 1, dtype=np.int32),
+        lengths=filled(batch.lengths, 1),
+        block_tables=filled(batch.block_tables, spare_block),
+        logit_rows=np.arange(size, dtype=np.int32),
+    )
+
+
+class _CudaCapture:
+    """Its graphs share one pool of memory: they never run at once, and leave no result there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step) -> Step:
+        with torch.cuda.device(self._device):
+            # A first run compiles the kernels and gives cuBLAS its workspace, neither of which can be captured.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                step()
+            torch.cuda.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            # Other threads of a program that embeds the server may go on using the GPU meanwhile.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                step()
+        return graph.replay
