@@ -1,3 +1,100 @@
 """The KV cache's blocks: who holds each one, and which prefixes they cache."""
 
+from array import array
+from collections import OrderedDict
+from hashlib import sha256
+
+from tokenport_server.engine.sequence import Sequence
+
 BLOCK_SIZE = 32  # tokens
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def _digest(sequence: Sequence, index: int) -> bytes:
+    """Names a full block by its tokens, all the tokens before it, and the request's salt."""
+    digests = sequence.digests
+    while len(digests) <= index:
+        start = len(digests) * BLOCK_SIZE
+        before = digests[-1] if digests else sha256(b"salt" + sequence.request.cache_salt).digest()
+        digests.append(sha256(b"next" + before + array("i", sequence.tokens[start : start + BLOCK_SIZE])).digest())
+    return digests[index]
+
+
+class BlockPool:
+    """A block is free when no sequence holds it. A free block keeps its prefix until it is handed out again."""
+
+    def __init__(self, size: int, prefix_caching: bool) -> None:
+        self._prefix_caching = prefix_caching
+        self._holders = [0] * size
+        # In the order of handing out: those that cache nothing, then the least recently used.
+        self._free = OrderedDict.fromkeys(range(size))
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def admit(self, sequence: Sequence, reusable: int, spare: int) -> bool:
+        """Give a sequence blocks for all its tokens, if that leaves `spare` free.
+
+        Up to `reusable` tokens come from the prefix cache, and count as computed.
+        """
+        hits = []
+        for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
+            block = self._by_digest.get(_digest(sequence, index))
+            if block is None:
+                break
+            hits.append(block)
+        shared = sum(block not in self._free for block in hits)
+        if blocks_for(len(sequence.tokens)) - shared + spare > self.free:
+            return False
+        for block in hits:
+            self._holders[block] += 1
+            self._free.pop(block, None)
+        sequence.blocks = hits
+        sequence.computed = len(hits) * BLOCK_SIZE
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Add blocks until all of a sequence's tokens fit. False if they ran out."""
+        while len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens):
+            if not self._free:
+                return False
+            block, _ = self._free.popitem(last=False)
+            self._forget(block)
+            self._holders[block] = 1
+            sequence.blocks.append(block)
+        return True
+
+    def publish(self, sequence: Sequence, since: int) -> None:
+        """Let others find the blocks that have filled up since `computed` was `since`."""
+        if not self._prefix_caching:
+            return
+        for index in range(since // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
+            digest, block = _digest(sequence, index), sequence.blocks[index]
+            if self._by_digest.setdefault(digest, block) == block:
+                self._digests[block] = digest
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Take a failed sequence's blocks out of the prefix cache."""
+        for block in sequence.blocks:
+            self._forget(block)
+
+    def release(self, sequence: Sequence) -> None:
+        # Last block first: a prefix's end is of no use without its start, so it should be evicted sooner.
+        for block in reversed(sequence.blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                self._free[block] = None
+                if block not in self._digests:
+                    self._free.move_to_end(block, last=False)
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def _forget(self, block: int) -> None:
+        if block in self._digests:
+            del self._by_digest[self._digests.pop(block)]

@@ -1,0 +1,95 @@
+"""The engine's process. Commands come on its standard input, and replies go to its standard output."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import Future
+from typing import IO
+
+from msgspec import msgpack
+
+from tokenport_server.backends import wire
+from tokenport_server.backends.worker import Inbox, run_engine
+from tokenport_server.engine.loop import Engine
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.engine.scheduler import Limits
+from tokenport_server.errors import StartupError
+from tokenport_server.options import EngineOptions
+
+logger = logging.getLogger("tokenport_server.engine")
+
+
+class _Parent:
+    """The channel to the parent. It takes over the standard streams, so that no library can touch it."""
+
+    def __init__(self) -> None:
+        self.options: Future[EngineOptions] = Future()
+        self.vocabulary: Future[Vocabulary] = Future()
+        self.inbox = Inbox()
+        commands, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+        self._write(wire.GREETING)
+        threading.Thread(target=self._listen, args=(commands,), daemon=True).start()
+
+    def send(self, reply: wire.Reply) -> None:
+        self._write(wire.frame(reply))
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._replies.write(data)
+            self._replies.flush()
+        except OSError:  # the parent is gone
+            os._exit(0)
+
+    def _listen(self, commands: IO[bytes]) -> None:
+        """The pipe closes however the parent ends. This thread then ends the process, even in mid-step."""
+        decoder = msgpack.Decoder(wire.Command)
+        try:
+            for body in wire.read_frames(commands):
+                match decoder.decode(body):
+                    case wire.Load(options):
+                        self.options.set_result(options)
+                    case wire.UseVocabulary(vocabulary):
+                        self.vocabulary.set_result(vocabulary)
+                    case command:
+                        self.inbox.put(command)
+        except Exception:
+            logger.exception("The engine could not read a command")
+            os._exit(1)
+        os._exit(0)
+
+
+def _serve(parent: _Parent) -> None:
+    # Importing torch takes seconds, and the parent may die in any of them: so it comes after the listener.
+    from tokenport_server.runners.startup import start_runner
+
+    try:
+        started = start_runner(parent.options.result(), parent.vocabulary.result)
+    except StartupError as error:
+        parent.send(wire.Refused(str(error)))
+        return
+    capacity = started.capacity
+    engine = Engine(started.runner, Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching))
+    gc.collect()
+    gc.freeze()  # or a full collection would walk all of torch and transformers between two tokens
+    parent.send(wire.Ready(started.info))
+    run_engine(engine, parent.inbox, parent.send)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        _serve(_Parent())
+    except Exception:
+        logger.exception("The engine crashed")
+    os._exit(1)  # a normal exit could wait for a library's threads, and the parent for it
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""A backend whose engine runs in a child process.
+
+The pipes are served by two threads. asyncio's own subprocesses would need a certain loop on Windows, and under
+uvloop they fork, which breaks gRPC.
+"""
+
+import asyncio
+import contextlib
+import subprocess
+import sys
+import threading
+from queue import SimpleQueue
+from typing import IO
+
+from msgspec import msgpack
+
+from tokenport_server.backends import wire
+from tokenport_server.backends.contract import TokenStream
+from tokenport_server.backends.streams import Streams
+from tokenport_server.engine.messages import TokenRequest, Vocabulary
+from tokenport_server.errors import StartupError
+from tokenport_server.options import EngineInfo, EngineOptions
+
+_KILLED = -9  # a child's status after SIGKILL
+
+
+class ProcessBackend:
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._child: subprocess.Popen[bytes] | None = None
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._streams = Streams(self._send)
+        self._verdict: asyncio.Queue[wire.Ready | wire.Refused] = asyncio.Queue()  # the first one counts
+        self._exited = asyncio.Event()
+
+    async def start(self) -> None:
+        self._child = child = _spawn()
+        self._send(wire.Load(self._options))
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._write, args=(child.stdin,), name="engine-commands", daemon=True).start()
+        threading.Thread(
+            target=self._read, args=(child, child.stdout, loop), name="engine-replies", daemon=True
+        ).start()
+
+    async def ready(self, vocabulary: Vocabulary) -> EngineInfo:
+        self._send(wire.UseVocabulary(vocabulary))
+        verdict = await self._verdict.get()
+        if isinstance(verdict, wire.Refused):
+            raise StartupError(verdict.message)
+        return verdict.info
+
+    def generate(self, request: TokenRequest) -> TokenStream:
+        return self._streams.open(request)
+
+    async def lost(self) -> None:
+        await self._exited.wait()
+
+    async def close(self) -> None:
+        if self._child:
+            self._outbox.put(None)
+            self._child.kill()  # it has nothing to save
+            await self._exited.wait()
+
+    def _send(self, command: wire.Command) -> None:
+        self._outbox.put(wire.frame(command))
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), pipe:  # a dead child is the reader's to report
+            while data := self._outbox.get():
+                pipe.write(data)
+                pipe.flush()
+
+    def _read(self, child: subprocess.Popen[bytes], pipe: IO[bytes], loop: asyncio.AbstractEventLoop) -> None:
+        decoder = msgpack.Decoder(wire.Reply)
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
+            try:
+                for line in pipe:
+                    if line.endswith(wire.GREETING):
+                        break
+                for body in wire.read_frames(pipe):
+                    loop.call_soon_threadsafe(self._receive, decoder.decode(body))
+            finally:
+                self._outbox.put(None)  # closes the child's input, which ends it if nothing else has
+                pipe.close()
+                loop.call_soon_threadsafe(self._on_exit, child.wait())
+
+    def _receive(self, reply: wire.Reply) -> None:
+        if isinstance(reply, wire.Stepped):
+            self._streams.deliver(reply)
+        else:
+            self._verdict.put_nowait(reply)
+
+    def _on_exit(self, status: int) -> None:
+        if status == _KILLED:
+            message = "The engine was killed while loading, most likely for lack of memory. Try a smaller model."
+        else:
+            message = f"The engine exited with status {status} while loading the model."
+        self._verdict.put_nowait(wire.Refused(message))
+        self._streams.lose()
+        self._exited.set()
+
+
+def _spawn() -> subprocess.Popen[bytes]:
+    # -P keeps files in the working directory from shadowing modules. A process group of its own, which each
+    # platform spells differently, keeps the terminal's Ctrl-C from the child.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "tokenport_server.backends.child"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        process_group=0,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )

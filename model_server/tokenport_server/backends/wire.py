@@ -1,0 +1,65 @@
+"""What a backend and its engine say to each other, and how it is framed on a pipe."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from msgspec import Struct, msgpack
+
+from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
+from tokenport_server.options import EngineInfo, EngineOptions
+
+# The child's first words. Whatever comes before them was printed while Python started.
+GREETING = b"tokenport engine\n"
+
+
+class Load(Struct, array_like=True, tag=0):
+    options: EngineOptions
+
+
+class UseVocabulary(Struct, array_like=True, tag=1):
+    vocabulary: Vocabulary
+
+
+class Add(Struct, array_like=True, tag=2):
+    request_id: int
+    request: TokenRequest
+
+
+class Cancel(Struct, array_like=True, tag=3):
+    request_id: int
+    choice: int | None = None  # None is all of them
+
+
+class Ready(Struct, array_like=True, tag=0):
+    info: EngineInfo
+
+
+class Refused(Struct, array_like=True, tag=1):
+    """The model cannot be served."""
+
+    message: str
+
+
+class Stepped(Struct, array_like=True, tag=2):
+    """One step's events, each with its request's id."""
+
+    events: list[tuple[int, TokenEvent]]
+
+
+Command = Load | UseVocabulary | Add | Cancel
+Reply = Ready | Refused | Stepped
+
+
+def frame(message: Command | Reply) -> bytes:
+    body = msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+def read_frames(pipe: IO[bytes]) -> Iterator[bytes]:
+    """The bodies of the messages on a buffered pipe, until its other end closes."""
+    while len(header := pipe.read(4)) == 4:
+        size = int.from_bytes(header, "little")
+        body = pipe.read(size)
+        if len(body) < size:
+            return
+        yield body

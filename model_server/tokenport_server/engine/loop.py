@@ -1,0 +1,135 @@
+"""The engine: requests go in, and each step's token events come out."""
+
+import itertools
+import logging
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.messages import Finish, PromptRead, TokenEvent, TokenMade, TokenRequest
+from tokenport_server.engine.scheduler import Limits, Scheduler
+from tokenport_server.engine.sequence import Job, Sequence
+from tokenport_server.engine.step import NO_TOKEN, Chunk, Outcome, Runner
+
+logger = logging.getLogger(__name__)
+
+Events = list[tuple[int, TokenEvent]]  # each with its request's id
+
+
+class Engine:
+    """For one thread. A failure ends every open choice of its request, even before the prompt is read."""
+
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self._runner = runner
+        self._cache_tokens = limits.blocks * BLOCK_SIZE
+        self._sequence_ids = itertools.count()
+        self._jobs: dict[int, Job] = {}
+        self._events: Events = []
+        self.scheduler = Scheduler(limits, runner.release)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs or self._events)
+
+    def add(self, request_id: int, request: TokenRequest) -> None:
+        choices = {
+            choice: Sequence(next(self._sequence_ids), request, choice, request.prompt + made)
+            for choice, made in request.choices.items()
+        }
+        if not choices:
+            return
+        job = Job(request_id, choices, len(request.prompt), scores=[] if request.score_prompt else None)
+        self._jobs[request_id] = job
+        needed = len(request.prompt) + max(request.max_tokens, *map(len, request.choices.values()))
+        if needed > self._cache_tokens:  # it would block the queue for good
+            self._fail(job, f"The request needs {needed:,} tokens; the KV cache holds {self._cache_tokens:,}.")
+        else:
+            self.scheduler.enqueue(next(iter(choices.values())), job)
+
+    def cancel(self, request_id: int, choice: int | None = None) -> None:
+        """End a request, or one choice of it, with no event. What has ended already is ignored."""
+        job = self._jobs.get(request_id)
+        if job is None:
+            return
+        if choice is None:
+            for sequence in list(job.choices.values()):
+                self._close(job, sequence)
+        elif choice in job.choices:
+            had_turn = job.choices[choice] in self.scheduler.running
+            self._close(job, job.choices[choice])
+            reader = next(iter(job.choices.values()), None)
+            if (
+                reader
+                and not job.read
+                and reader not in self.scheduler.running
+                and reader not in self.scheduler.waiting
+            ):
+                self.scheduler.enqueue(reader, job, first=had_turn)
+
+    def step(self) -> Events:
+        if chunks := self.scheduler.plan():
+            self._run(chunks)
+        events, self._events = self._events, []
+        return events
+
+    def _run(self, chunks: list[Chunk]) -> None:
+        try:
+            self._runner.forward(chunks)
+            outcomes = self._runner.sample({})
+        except Exception:
+            if len(chunks) == 1:
+                logger.exception("The model failed on a request")
+                self._fail(self.scheduler.running[chunks[0].sequence], "The model failed on this request.")
+                return
+        else:
+            for chunk, outcome in zip(chunks, outcomes, strict=True):
+                if job := self.scheduler.running.get(chunk.sequence):  # else it failed with a sibling
+                    self._record(job, chunk, outcome)
+            return
+        # Halve the step until the chunk at fault is alone. This also gets a step past a lack of memory.
+        for half in chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]:
+            if alive := [chunk for chunk in half if chunk.sequence in self.scheduler.running]:
+                self._run(alive)
+
+    def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
+        sequence, token = chunk.sequence, outcome.token
+        request = sequence.request
+        if token == NO_TOKEN:
+            self._fail(job, "The model gave logits that are not numbers, or that allow no token.")
+            return
+        self.scheduler.advance(chunk)
+        if job.scores is not None:
+            job.scores += outcome.scores if token is None else outcome.scores[:-1]
+        if token is None:
+            return
+        if not job.read:
+            self._share_prompt(job)
+
+        left = request.max_tokens - sequence.made
+        finish: Finish | None
+        if left > 0:
+            sequence.tokens.append(token)
+            finish = "stop" if token in request.stop_tokens else "length" if left == 1 else None
+            event = TokenMade(sequence.choice, token, outcome.scores[-1] if outcome.scores else None, finish)
+        else:
+            event = TokenMade(sequence.choice, None, finish="length")
+        self._events.append((job.id, event))
+        if event.finish:
+            self._close(job, sequence)
+
+    def _share_prompt(self, job: Job) -> None:
+        """The prompt's blocks are in the prefix cache now. The other choices go next, while that is so."""
+        self._events.append((job.id, PromptRead(job.cached_tokens, job.scores)))
+        job.read, job.scores = True, None
+        for sibling in reversed(list(job.choices.values())[1:]):
+            self.scheduler.enqueue(sibling, job, first=True)
+
+    def _fail(self, job: Job, message: str) -> None:
+        for sequence in list(job.choices.values()):
+            self._events.append((job.id, TokenMade(sequence.choice, None, finish="error", error=message)))
+            self.scheduler.pool.distrust(sequence)
+            self._close(job, sequence)
+
+    def _close(self, job: Job, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        del job.choices[sequence.choice]
+        if not job.choices:
+            del self._jobs[job.id]

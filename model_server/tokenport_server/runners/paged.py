@@ -1,0 +1,65 @@
+"""Runs planned steps on a model whose KV cache is paged."""
+
+from collections.abc import Mapping
+from itertools import chain
+
+import numpy as np
+import torch
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.sequence import Sequence
+from tokenport_server.engine.step import Chunk, Outcome
+from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.models.contract import PagedModel
+from tokenport_server.runners.sampler import Sampler
+
+
+def pack(chunks: list[Chunk]) -> PackedBatch:
+    """Lay a step's chunks end to end."""
+    tokens: list[int] = []
+    row_starts = [0]
+    logit_rows: list[int] = []
+    for chunk in chunks:
+        tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+        rows = len(tokens)
+        row_starts.append(rows)
+        logit_rows += range(rows - chunk.logit_rows, rows)
+    starts = np.array(row_starts, np.int32)
+    lengths = np.array([chunk.end for chunk in chunks], np.int32)
+
+    blocks = [chunk.sequence.blocks for chunk in chunks]
+    held = np.array([len(each) for each in blocks])
+    used = np.arange(held.max()) < held[:, None]
+    tables = np.zeros(used.shape, np.int32)
+    tables[used] = np.fromiter(chain.from_iterable(blocks), np.int32)
+
+    owners = np.arange(len(chunks)).repeat(starts[1:] - starts[:-1])  # [rows] each row's chunk
+    positions = np.arange(len(tokens), dtype=np.int32) + (lengths - starts[1:])[owners]
+    return PackedBatch(
+        tokens=np.array(tokens, np.int32),
+        positions=positions,
+        slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+        row_starts=starts,
+        lengths=lengths,
+        block_tables=tables,
+        logit_rows=np.array(logit_rows, np.int32),
+    )
+
+
+class PagedRunner:
+    def __init__(self, model: PagedModel, sampler: Sampler) -> None:
+        self._model = model
+        self._sampler = sampler
+        self._chunks: list[Chunk] = []
+        self._logits = torch.empty(0, 0)
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        self._chunks = chunks
+        with torch.inference_mode():
+            self._logits = self._model.forward(pack(chunks))
+
+    def sample(self, masks: Mapping[int, bytes]) -> list[Outcome]:
+        return self._sampler.sample(self._chunks, self._logits, masks)
+
+    def release(self, sequence: Sequence) -> None:
+        """Nothing to do: a sequence's state is in its blocks, which the scheduler owns."""

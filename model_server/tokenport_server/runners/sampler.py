@@ -1,0 +1,175 @@
+"""Turns a step's logits into tokens and scores, with one wait for the device."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from hashlib import blake2b
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenport_server.engine.messages import Score, Vocabulary
+from tokenport_server.engine.sequence import Sequence
+from tokenport_server.engine.step import NO_TOKEN, Chunk, Outcome
+from tokenport_server.runners.penalties import Penalties, apply_penalties, has_penalties
+
+# Takes logits [rows, vocab], which it may overwrite, and for each row (temperature, top_k, top_p, min_p, uniform).
+Draw = Callable[[torch.Tensor, NDArray[np.float64]], torch.Tensor]
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A draw's number in [0, 1). There is no generator, so batching, preemption and resuming cannot change it."""
+    digest = blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+
+
+class _Scored(NamedTuple):
+    """A row of logits whose next token gets a score."""
+
+    row: int
+    token: int  # unless it is yet to be drawn
+    outcome: Outcome
+
+
+class Sampler:
+    def __init__(self, vocabulary: Vocabulary, draw: Draw) -> None:
+        self._vocabulary = vocabulary
+        self._draw = draw
+        self._missing: torch.Tensor | None = None  # made once the device and the width are known
+        self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
+
+    def sample(self, chunks: list[Chunk], logits: torch.Tensor, masks: Mapping[int, bytes]) -> list[Outcome]:
+        """`logits` has each chunk's `logit_rows` in turn, and may be overwritten."""
+        outcomes = [Outcome(None, []) for _ in chunks]
+        drawing: list[int] = []  # chunks
+        drawn_rows: list[int] = []
+        scored: dict[int, list[_Scored]] = defaultdict(list)  # by the number of alternatives
+        row = 0
+        for index, chunk in enumerate(chunks):
+            if not chunk.logit_rows:
+                continue
+            sequence = chunk.sequence
+            draws = chunk.end == len(sequence.tokens)
+            if sequence.request.logprobs is not None:
+                following = sequence.tokens[chunk.end - chunk.logit_rows + 1 : chunk.end + 1] + [0] * draws
+                scored[sequence.request.logprobs] += (
+                    _Scored(row + offset, token, outcomes[index]) for offset, token in enumerate(following)
+                )
+            row += chunk.logit_rows
+            if draws:
+                drawing.append(index)
+                drawn_rows.append(row - 1)
+        if not row:
+            return outcomes
+
+        with torch.inference_mode():
+            # Taken first, because scores are the model's own and drawing changes the logits.
+            logprobs = [_select(logits, [each.row for each in group]).log_softmax(-1) for group in scored.values()]
+            drawn = self._draw_tokens(
+                _select(logits, drawn_rows),
+                [chunks[index].sequence for index in drawing],
+                {place: masks[index] for place, index in enumerate(drawing) if index in masks} if masks else {},
+            )
+            tokens, tables = self._fetch(drawn, drawn_rows, scored, logprobs) if scored else (drawn.tolist(), [])
+        for index, token in zip(drawing, tokens, strict=True):
+            outcomes[index].token = token
+        for group, table in zip(scored.values(), tables, strict=True):
+            _add_scores(group, table)
+        return outcomes
+
+    def _draw_tokens(self, logits: torch.Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> torch.Tensor:
+        if not sequences:
+            return logits.new_empty(0, dtype=torch.int64)
+        width = logits.shape[1]
+        settings: list[float] = []
+        tables = {}
+        too_early: list[int] = []  # indices into the flattened logits
+        for row, sequence in enumerate(sequences):
+            request = sequence.request
+            sampling = request.sampling
+            number = uniform(sampling.seed, sequence.choice, len(sequence.tokens))
+            settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, number
+            if has_penalties(sampling):
+                if sequence not in self._penalties:
+                    self._penalties[sequence] = Penalties(sampling, width)
+                tables[row] = self._penalties[sequence].table(sequence)
+            if request.min_tokens and sequence.made < request.min_tokens:
+                too_early += (row * width + token for token in request.stop_tokens if token < width)
+
+        if tables:
+            apply_penalties(logits, tables)
+        if too_early:
+            logits.view(-1).index_fill_(0, _indices(too_early, logits.device), -math.inf)
+        if masks:
+            _apply_masks(logits, masks)
+        self._hide_unknown(logits)
+        return self._draw(logits, np.array(settings, np.float64).reshape(-1, 5))
+
+    def _hide_unknown(self, values: torch.Tensor) -> None:
+        """Rule out the model's rows that the tokenizer lacks."""
+        size, width = self._vocabulary.size, values.shape[1]
+        if size < width:
+            values[:, size:].fill_(-math.inf)
+        if self._vocabulary.missing:
+            if self._missing is None:
+                self._missing = _indices([token for token in self._vocabulary.missing if token < width], values.device)
+            values.index_fill_(1, self._missing, -math.inf)
+
+    def _fetch(
+        self, drawn: torch.Tensor, drawn_rows: list[int], scored: dict[int, list[_Scored]], logprobs: list[torch.Tensor]
+    ) -> tuple[list[int], list[list[list[float]]]]:
+        """Bring the drawn tokens to the host, with a table for each group of scored rows.
+
+        A table's line is the token's logprob, then its alternatives' ids, then their logprobs. Groups are ranked
+        apart, since the order of ties depends on how many are asked for.
+        """
+        device = drawn.device
+        following = [0] * (1 + max(drawn_rows[-1:] + [group[-1].row for group in scored.values()]))
+        for group in scored.values():
+            for each in group:
+                following[each.row] = each.token
+        targets = _indices(following, device).index_copy_(0, _indices(drawn_rows, device), drawn.clamp(min=0))
+        parts = [drawn.float()]  # float32 holds ids up to 2**24 exactly, and lets all travel in one copy
+        for (count, group), values in zip(scored.items(), logprobs, strict=True):
+            own = values.gather(1, _select(targets, [each.row for each in group])[:, None])
+            self._hide_unknown(values)
+            best = values.topk(min(count, values.shape[1]))
+            parts.append(torch.cat([own, best.indices.float(), best.values], dim=1))
+        host = torch.cat([part.flatten() for part in parts]).cpu().split([part.numel() for part in parts])
+        tables = [flat.view(part.shape).tolist() for flat, part in zip(host[1:], parts[1:], strict=True)]
+        return host[0].long().tolist(), tables
+
+
+def _indices(values: list[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+
+
+def _select(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """Some ascending rows; all of them need no copy."""
+    if len(rows) == tensor.shape[0]:
+        return tensor.contiguous()
+    return tensor.index_select(0, _indices(rows, tensor.device))
+
+
+def _apply_masks(logits: torch.Tensor, masks: dict[int, bytes]) -> None:
+    """Bit i of little-endian words is bit i % 8 of byte i // 8. Tokens past a mask's end are not allowed."""
+    device, width = logits.device, logits.shape[1]
+    size = -(-width // 8)
+    joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
+    packed = torch.frombuffer(joined, dtype=torch.uint8).to(device, non_blocking=True)
+    bits = (packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
+    rows = _indices(list(masks), device)
+    logits[rows] = logits[rows].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -math.inf)
+
+
+def _add_scores(group: list[_Scored], table: list[list[float]]) -> None:
+    for each, (logprob, *best) in zip(group, table, strict=True):
+        count = len(best) // 2
+        pairs = zip(best[:count], best[count:], strict=True)
+        each.outcome.scores.append(Score(logprob, [(int(token), value) for token, value in pairs if value > -math.inf]))
+        if math.isnan(logprob):
+            each.outcome.token = NO_TOKEN
