@@ -1,0 +1,84 @@
+"""From an operator's options to a runner that is ready for its first step."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.engine.step import Runner
+from tokenport_server.errors import StartupError
+from tokenport_server.models.checkpoint import Checkpoint, one_line
+from tokenport_server.models.contract import Capacity
+from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
+from tokenport_server.models.own_cache import OwnCacheModel
+from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.runners.capacity import choose_context, plan_capacity
+from tokenport_server.runners.paged import PagedRunner
+from tokenport_server.runners.per_sequence import PerSequenceRunner
+from tokenport_server.runners.sampler import Sampler
+from tokenport_server.runners.ways import Verified, load_verified
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    info: EngineInfo
+    capacity: Capacity
+    prefix_caching: bool
+
+
+def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -> Started:
+    """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
+    device = choose_device(options.device)
+    try:
+        verified, capacity = _prepare(options, device)
+        token_bytes = verified.model.kv_bytes_per_token
+    except StartupError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise StartupError(
+                f"Too little memory on {device}. Free some, lower --kv-cache-size, or serve a smaller model."
+            ) from error
+        raise StartupError(f"The model in {options.path} does not run: {one_line(error)}") from error
+
+    info = EngineInfo(
+        device=str(device),
+        dtype=str(verified.dtype).removeprefix("torch."),
+        runner=verified.way,
+        context_length=capacity.context_length,
+        vocab_size=verified.vocab_size,
+        kv_cache_tokens=capacity.blocks * BLOCK_SIZE,
+        kv_cache_bytes=capacity.blocks * BLOCK_SIZE * token_bytes,
+    )
+    if device.type == "cpu" and verified.way == "fused":
+        from tokenport_server.kernels.cpu.sampling import draw
+
+        torch.set_num_threads(1)  # the decoder has its own threads
+    else:
+        from tokenport_server.kernels.sampling import draw
+    sampler = Sampler(vocabulary(), draw)
+    if isinstance(verified.model, OwnCacheModel):
+        return Started(PerSequenceRunner(verified.model, sampler), info, capacity, prefix_caching=False)
+    return Started(PagedRunner(verified.model, sampler), info, capacity, prefix_caching=True)
+
+
+def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Capacity]:
+    threads = options.threads or count_threads()
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
+    checkpoint = Checkpoint(
+        options.path, trust_remote_code=options.trust_remote_code, random_weights=options.random_weights
+    )
+    context = choose_context(options.context_length, checkpoint.max_positions)
+    verified = load_verified(checkpoint, options, device, threads)
+    gc.collect()  # what is left of a fused model's source, before free memory is measured
+    model = verified.model
+    capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
+    if not isinstance(model, OwnCacheModel):
+        model.allocate(capacity)
+    return verified, capacity

@@ -1,0 +1,97 @@
+"""The three ways to run a model. The fastest that gives the model's own logits is taken."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from tokenport_server.errors import StartupError
+from tokenport_server.kernels.select import select_kernels
+from tokenport_server.models.adapter import PagedAdapter, can_page
+from tokenport_server.models.checkpoint import Checkpoint, one_line
+from tokenport_server.models.contract import PagedModel
+from tokenport_server.models.fused.extract import can_fuse, take_weights
+from tokenport_server.models.fused.weights import DecoderWeights
+from tokenport_server.models.hardware import choose_dtype, is_out_of_memory
+from tokenport_server.models.own_cache import Continuation, OwnCacheModel
+from tokenport_server.models.probe import Probe
+from tokenport_server.options import EngineOptions, Way
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Verified:
+    way: Way
+    model: PagedModel | OwnCacheModel
+    dtype: torch.dtype
+    vocab_size: int
+
+
+def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.device, threads: int) -> Verified:
+    def dtype(*, fused: bool) -> torch.dtype:
+        return choose_dtype(options.dtype, device, checkpoint.dtype, checkpoint.parameters, fused=fused)
+
+    attempts: dict[Way, Callable[[], Verified]] = {}
+    if options.runner in (None, "fused") and can_fuse(checkpoint.config):
+        attempts["fused"] = lambda: _fused(checkpoint, device, dtype(fused=True), threads)
+    if options.runner != "per-sequence" and can_page(checkpoint.outline):
+        attempts["paged"] = lambda: _paged(checkpoint, device, dtype(fused=False))
+
+    for way, attempt in attempts.items():
+        try:
+            return attempt()
+        except StartupError:
+            raise
+        except Exception as error:  # a kernel that does not compile here may raise anything
+            _log.warning(f"This model cannot run on the {way} path, so it takes a slower one: {one_line(error)}")
+        gc.collect()  # the next way loads the weights anew
+    return _per_sequence(checkpoint, device, dtype(fused=False))
+
+
+def _fused(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, threads: int) -> Verified:
+    source = checkpoint.load(device, dtype)
+    probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
+    decoder = _decoder(take_weights(source), device, threads)
+    del source
+    probe.check_paged(decoder)
+    return Verified("fused", decoder, dtype, probe.vocab_size)
+
+
+def _decoder(weights: DecoderWeights, device: torch.device, threads: int) -> PagedModel:
+    # Imported late: each brings a compiler that the other has no use for.
+    if device.type == "cpu":
+        from tokenport_server.models.fused.cpu import CpuDecoder
+
+        return CpuDecoder(weights, threads)
+    from tokenport_server.models.fused.device import DeviceDecoder
+    from tokenport_server.runners.graphs import with_graphs
+
+    decoder = DeviceDecoder(weights, select_kernels(device))
+    return with_graphs(decoder) if device.type == "cuda" else decoder
+
+
+def _paged(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Verified:
+    source = checkpoint.load(device, dtype)
+    probe = Probe(source, checkpoint.max_positions)
+    adapter = PagedAdapter(source, select_kernels(device))
+    probe.check_paged(adapter)
+    return Verified("paged", adapter, dtype, probe.vocab_size)
+
+
+def _per_sequence(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Verified:
+    source = checkpoint.load(device, dtype)
+    probe = Probe(source, checkpoint.max_positions)
+    for continuation in Continuation:
+        try:
+            probe.check(OwnCacheModel(source, continuation).run_spans)
+        except Exception as error:
+            if continuation is Continuation.REREAD or is_out_of_memory(error):
+                raise
+            continue
+        if continuation is not Continuation.CHUNKS:
+            _log.warning(f"Long prompts will be slow: this model {continuation.value}.")
+        break
+    return Verified("per-sequence", OwnCacheModel(source, continuation), dtype, probe.vocab_size)
