@@ -30,7 +30,7 @@ class OwnCacheModel:
         self._cache_name = next((name for name in names if name in self._accepted), "cache")
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
-        self._caches: dict[Hashable, Any] = {}
+        self._caches: dict[Hashable, tuple[int, Any]] = {}  # how many tokens each holds, and the cache
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -41,9 +41,10 @@ class OwnCacheModel:
 
     def extend(self, key: Hashable, tokens: list[int], start: int, end: int, logit_rows: int) -> Tensor:
         """Read `tokens[start:end]` into the cache that `key` names. Returns float32 logits, [logit_rows, vocab]."""
-        cache = self._caches.pop(key, None)
-        # Past its switch, longrope turns the earlier keys by other frequencies too.
-        if cache is None or start == 0 or start <= self._rope_switch < end:
+        held, cache = self._caches.pop(key, (0, None))
+        # A cache cannot be wound back when a step is run again. And past its switch, longrope turns the
+        # earlier keys by other frequencies too.
+        if cache is None or held != start or start <= self._rope_switch < end:
             logits, cache = self._call(tokens, 0, end, None, logit_rows)
         elif self._continuation is Continuation.CHUNKS:
             logits, cache = self._call(tokens, start, end, cache, logit_rows)
@@ -53,7 +54,7 @@ class OwnCacheModel:
                 logits, cache = self._call(tokens, position, position + 1, cache, int(position >= end - logit_rows))
                 rows.append(logits)
             logits = torch.cat(rows)
-        self._caches[key] = cache
+        self._caches[key] = (end, cache)
         return logits
 
     def forget(self, key: Hashable) -> None:
