@@ -40,7 +40,6 @@ def can_page(model: PreTrainedModel) -> bool:
     config = model.config.get_text_config()
     return (
         model.is_backend_compatible()
-        and not model._is_stateful
         and "logits_to_keep" in inspect.signature(model.forward).parameters
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and _rope_types(config) <= STATIC_ROPES | {"proportional"}
