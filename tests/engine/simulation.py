@@ -1,0 +1,119 @@
+"""A runner with no model, whose tokens depend on what is really in its KV slots."""
+
+import zlib
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.messages import PromptRead, Score, TokenMade
+from tokenport_server.engine.step import NO_TOKEN, Outcome
+
+VOCABULARY = 20
+RAISES, GIVES_NAN = 100, 101  # prompt tokens that break the model
+
+
+def fingerprint(*values):
+    return zlib.crc32(repr(values).encode())
+
+
+def draw(context, request, choice):
+    return fingerprint(context, request.sampling.seed, choice) % VOCABULARY
+
+
+def score(context, token):
+    return Score(-float(fingerprint(context, token)), [])
+
+
+def expected_scores(request):
+    prompt = request.prompt
+    return [score(prompt[:i], prompt[i]) for i in range(1, len(prompt))] if request.score_prompt else None
+
+
+def expected_events(request, choice):
+    """What a choice gives when nothing is cached, chunked or batched."""
+    context = request.prompt + request.choices[choice]
+    events = []
+    for left in range(request.max_tokens - len(request.choices[choice]), 0, -1):
+        token = draw(context, request, choice)
+        finish = "stop" if token in request.stop_tokens else "length" if left == 1 else None
+        events.append(TokenMade(choice, token, None if request.logprobs is None else score(context, token), finish))
+        context.append(token)
+        if finish:
+            break
+    return events or [TokenMade(choice, None, finish="length")]
+
+
+class SimulatedRunner:
+    def __init__(self, limits):
+        self.limits = limits
+        self.slots = [None] * (limits.blocks * BLOCK_SIZE)
+        self.steps = []  # each a list of chunks
+        self.known = set()  # sequences that have run and were not released
+        self.preemptions = 0
+        self._released = set()
+
+    @property
+    def rows(self):
+        return sum(chunk.end - chunk.start for step in self.steps for chunk in step)
+
+    def forward(self, chunks):
+        self.steps.append(chunks)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            self.preemptions += sequence in self._released and sequence not in self.known
+            self.known.add(sequence)
+            for position in range(chunk.start, chunk.end):
+                # Like a real key, a slot depends on all that comes before it.
+                before = self._read(sequence, position - 1) if position else sequence.request.cache_salt
+                self.slots[self._slot(sequence, position)] = self._entry(before, sequence.tokens[position])
+            if RAISES in sequence.tokens[chunk.start : chunk.end]:
+                raise RuntimeError("a secret")
+
+    def sample(self, masks):
+        return [self._outcome(chunk) for chunk in self.steps[-1]]
+
+    def release(self, sequence):
+        self.known.discard(sequence)
+        self._released.add(sequence)
+
+    def _outcome(self, chunk):
+        sequence, request = chunk.sequence, chunk.sequence.request
+        outcome = Outcome(None, [])
+        context, before = [], request.cache_salt
+        for position in range(chunk.end if chunk.logit_rows else 0):
+            entry = self._read(sequence, position)
+            context.append(entry[1] if entry and entry == self._entry(before, entry[1]) else "garbage")
+            before = entry
+            if position < chunk.end - chunk.logit_rows:
+                continue
+            if GIVES_NAN in context:
+                return Outcome(NO_TOKEN, [])
+            if position + 1 < len(sequence.tokens):
+                following = sequence.tokens[position + 1]
+            else:
+                following = outcome.token = draw(context, request, sequence.choice)
+            if request.logprobs is not None:
+                outcome.scores.append(score(context, following))
+        return outcome
+
+    def _entry(self, before, token):
+        return hash(before), token
+
+    def _slot(self, sequence, position):
+        return sequence.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+
+    def _read(self, sequence, position):
+        return self.slots[self._slot(sequence, position)]
+
+
+def drain(engine):
+    """Step until the engine is idle. Returns the events by request."""
+    events = {}
+    for _ in range(20_000):
+        if not engine.busy:
+            return events
+        for request_id, event in engine.step():
+            events.setdefault(request_id, []).append(event)
+    raise AssertionError("the engine never became idle")
+
+
+def made(events, choice=0):
+    return [event for event in events if not isinstance(event, PromptRead) and event.choice == choice]

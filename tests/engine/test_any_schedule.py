@@ -1,0 +1,89 @@
+"""Whatever arrives and however tight the limits, the engine loses nothing and changes no token."""
+
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.simulation import GIVES_NAN, RAISES, SimulatedRunner, drain, expected_events, expected_scores, made
+from tokenport_server.engine.blocks import blocks_for
+from tokenport_server.engine.loop import Engine
+from tokenport_server.engine.messages import PromptRead, Sampling, TokenRequest
+from tokenport_server.engine.scheduler import Limits
+
+LONGEST = 100 + 2 + 45
+tokens = st.integers(0, 19)
+
+
+@st.composite
+def requests(draw):
+    # Few stems, so that prefixes are often shared, and equal blocks follow different starts.
+    stem = draw(st.sampled_from([[1] * 100, [2] + [1] * 99, [1] * 40 + [3] * 60]))
+    length = draw(st.sampled_from([1, 5, 31, 32, 33, 60, 64, 65, 90, 100]))
+    ending = draw(st.sampled_from([[], [], [], [4], [5, 6], [7], [8], [RAISES], [GIVES_NAN, 1]]))
+    max_tokens = draw(st.sampled_from([0, 1, 3, 20, 45, 45]))
+    logprobs = draw(st.sampled_from([None, 0]))
+    so_far = st.just([]) | st.lists(tokens, max_size=max_tokens)
+    return TokenRequest(
+        prompt=stem[:length] + ending,
+        max_tokens=max_tokens,
+        sampling=Sampling(seed=draw(st.integers(0, 2))),
+        choices=draw(st.dictionaries(st.integers(0, 4), so_far, min_size=1)),
+        stop_tokens=draw(st.frozensets(tokens, max_size=1)),
+        logprobs=logprobs,
+        score_prompt=logprobs is not None and draw(st.booleans()),
+        cache_salt=draw(st.sampled_from([b"", b"", b"other"])),
+    )
+
+
+any_limits = st.builds(
+    Limits,
+    blocks=st.sampled_from([0, 1, 2, 4, 20]).map(lambda extra: blocks_for(LONGEST) + extra),
+    sequences=st.sampled_from([8, 4, 2, 1]),
+    rows=st.sampled_from([64, 33, 7, 1, 512]),
+    prefix_caching=st.sampled_from([True, True, False]),
+)
+cancels = st.tuples(st.integers(0, 7), st.none() | st.integers(0, 4))
+# A request arrives, some steps run, and perhaps something is cancelled.
+scripts = st.lists(
+    st.tuples(requests(), st.sampled_from([0, 0, 1, 2, 5, 30]), st.none() | cancels), min_size=2, max_size=8
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=120, database=None)
+@given(any_limits, scripts)
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(limits, script):
+    runner = SimulatedRunner(limits)
+    engine = Engine(runner, limits)
+    events = defaultdict(list)
+    cancelled = {}  # (request, choice) -> its events by then
+    for request_id, (request, steps, cancel) in enumerate(script):
+        engine.add(request_id, request)
+        for _ in range(steps):
+            for owner, event in engine.step():
+                events[owner].append(event)
+        if cancel and cancel[0] <= request_id:
+            engine.cancel(*cancel)
+            for choice in range(5) if cancel[1] is None else [cancel[1]]:
+                cancelled.setdefault((cancel[0], choice), len(made(events[cancel[0]], choice)))
+    for owner, rest in drain(engine).items():
+        events[owner] += rest
+
+    assert engine.scheduler.pool.free == limits.blocks
+    assert not runner.known
+    for step in runner.steps:
+        assert len(step) <= limits.sequences
+        assert sum(chunk.end - chunk.start for chunk in step) <= limits.rows
+    for request_id, (request, _, _) in enumerate(script):
+        broken = max(request.prompt) >= RAISES
+        for choice in request.choices:
+            got, count = made(events[request_id], choice), cancelled.get((request_id, choice))
+            if broken:
+                assert [event.finish for event in got] == ["error"][:count]
+            else:
+                assert got == expected_events(request, choice)[:count]
+        if events[request_id] and not broken:
+            first, *rest = events[request_id]
+            assert first.scores == expected_scores(request)
+            assert first.cached_tokens <= (len(request.prompt) if limits.prefix_caching else 0)
+            assert not any(isinstance(event, PromptRead) for event in rest)
