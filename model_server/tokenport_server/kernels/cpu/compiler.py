@@ -1,0 +1,49 @@
+"""What the kernels are compiled for, and where the result is kept."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import platformdirs
+from numba.core import config
+
+# Inside a kernel these are numba's own types, which mypy cannot follow.
+Pointer = Any
+Record = Any
+Kernel = Any
+
+_features = config.CPU_FEATURES if config.CPU_FEATURES is not None else llvm.get_host_cpu_features().flatten()
+FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
+X86 = llvm.get_process_triple().startswith("x86_64")
+SUPPORTED = {"avx2", "fma", "f16c"} <= FEATURES or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+
+# Floats in a vector. Arm's 32 registers of 4 make 16 pairs, the same budget as AVX2's 16 registers of 8.
+LANES = 16 if "avx512f" in FEATURES else 8
+REGISTERS = 32 if "avx512f" in FEATURES else 16
+
+# Kernels work on memory that Python owns, so they need no reference counts.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """A function that only other kernels call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def entry(function: Callable[..., Any]) -> Kernel:
+    """A kernel that Python calls. It releases the interpreter lock, and is compiled once for each machine."""
+    chosen = config.CACHE_DIR
+    config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("tokenport")) / f"kernels-{_source_digest()}")
+    try:
+        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    finally:
+        config.CACHE_DIR = chosen
+
+
+def _source_digest() -> str:
+    """numba's cache does not see an edit to a callee in another file, so the folder's name has to."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]

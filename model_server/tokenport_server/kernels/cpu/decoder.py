@@ -1,0 +1,115 @@
+"""A decoder's step in compiled code: the two halves of a layer, and the head."""
+
+import numpy as np
+
+from tokenport_server.kernels.cpu.attention import CACHE, attend, remember
+from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, entry, kernel
+from tokenport_server.kernels.cpu.products import MATRIX, product
+from tokenport_server.kernels.cpu.team import phase
+from tokenport_server.kernels.cpu.vectors import floats, fma, ints, load, splat, store, total
+
+
+def _record(integers: str, **others: type | np.dtype[np.void]) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in integers.split()] + list(others.items()), align=True)
+
+
+# Arrays are given by their addresses, and an absent one by 0.
+SHAPE = _record("hidden kv_heads group head_dim padded_dim layers rope final_norm", epsilon=np.float32, head=MATRIX)
+LAYER = _record(
+    "attention_norm query_norm key_norm mlp_norm", qkv=MATRIX, out=MATRIX, gate_up=MATRIX, down=MATRIX, cache=CACHE
+)
+# As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length.
+STEP = _record(
+    "rows positions slots sequences row_starts block_tables table_width longest logit_count logit_rows logits"
+)
+# A step's buffers. A half adds `update` to `residual`, and leaves its own output in `update`. Rows of `wide` are
+# `wide_stride` apart and other rows `stride`. `queries` is [kv_heads, rows, group, head_dim].
+WORK = _record("residual update normed attended stride wide wide_stride queries parts scratch scratch_floats")
+
+
+@entry
+def run_halves(
+    member: Record, shape: Record, layers: Record, step: Record, work: Record, first: int, last: int
+) -> None:
+    """Run halves `first` to `last`, inclusive. Half 2n is layer n's attention, 2n + 1 its MLP; the head comes last."""
+    scratch = floats(work.scratch) + member.index * work.scratch_floats
+    for half in range(first, last + 1):
+        if half == 2 * shape.layers:
+            _head(member, shape, step, work, scratch)
+        elif half % 2:
+            _mlp_half(member, shape, layers[half // 2], step, work, scratch)
+        else:
+            _attention_half(member, shape, layers[half // 2], step, work, scratch)
+
+
+@kernel
+def _attention_half(member: Record, shape: Record, layer: Record, step: Record, work: Record, scratch: Pointer) -> None:
+    rows, wide = step.rows, floats(work.wide)
+    _add_and_norm(member, shape, work, layer.attention_norm, rows, 0)
+    product(member, layer.qkv, floats(work.normed), work.stride, rows, wide, work.wide_stride, scratch)
+    for item in phase(member, shape.kv_heads * rows):
+        _place_head(shape, layer, step, work, item // rows, item % rows)
+    attend(member, shape, layer.cache, step, work, scratch)
+    product(member, layer.out, floats(work.attended), work.stride, rows, floats(work.update), work.stride, scratch)
+
+
+@kernel
+def _mlp_half(member: Record, shape: Record, layer: Record, step: Record, work: Record, scratch: Pointer) -> None:
+    rows, wide = step.rows, floats(work.wide)
+    _add_and_norm(member, shape, work, layer.mlp_norm, rows, 0)
+    product(member, layer.gate_up, floats(work.normed), work.stride, rows, wide, work.wide_stride, scratch)
+    product(member, layer.down, wide, work.wide_stride, rows, floats(work.update), work.stride, scratch)
+
+
+@kernel
+def _head(member: Record, shape: Record, step: Record, work: Record, scratch: Pointer) -> None:
+    rows, logits = step.logit_count, floats(step.logits)
+    _add_and_norm(member, shape, work, shape.final_norm, rows, step.logit_rows)
+    product(member, shape.head, floats(work.normed), work.stride, rows, logits, shape.head.strips * 32, scratch)
+
+
+@kernel
+def _add_and_norm(member: Record, shape: Record, work: Record, weight: int, rows: int, chosen: int) -> None:
+    """One phase: residual += update, and normed = its RMS norm, for the first rows or else the `chosen` ones."""
+    for item in phase(member, rows):
+        row = ints(chosen)[item] if chosen else item
+        residual, update = floats(work.residual) + row * work.stride, floats(work.update) + row * work.stride
+        squares = splat(0.0)
+        for i in range(0, shape.hidden, LANES):
+            value = load(residual + i) + load(update + i)
+            store(residual + i, value)
+            squares = fma(value, value, squares)
+        scale = splat(1 / np.sqrt(total(squares) / shape.hidden + shape.epsilon))
+        for i in range(0, shape.hidden, LANES):
+            store(floats(work.normed) + (item * work.stride + i), load(residual + i) * scale * load(floats(weight) + i))
+
+
+@kernel
+def _place_head(shape: Record, layer: Record, step: Record, work: Record, head: int, row: int) -> None:
+    """Rotate one key and its group of queries, and put them and the value where attention reads them."""
+    dim, heads = shape.head_dim, shape.kv_heads * shape.group
+    qkv = floats(work.wide) + row * work.wide_stride
+    angles = floats(shape.rope) + ints(step.positions)[row] * dim
+    for i in range(shape.group):
+        query = floats(work.queries) + ((head * step.rows + row) * shape.group + i) * dim
+        _rotate(shape, qkv + (head * shape.group + i) * dim, layer.query_norm, angles, 1 / np.sqrt(dim), query)
+    key = qkv + (heads + head) * dim
+    _rotate(shape, key, layer.key_norm, angles, 1.0, key)
+    remember(shape, layer.cache, head, ints(step.slots)[row], key, key + shape.kv_heads * dim)
+
+
+@kernel
+def _rotate(shape: Record, x: Pointer, norm: int, angles: Pointer, factor: float, out: Pointer) -> None:
+    """out = rope(norm(x)) * factor. `angles` holds the position's cosines and then its sines."""
+    half = shape.head_dim // 2
+    if norm:
+        squares = np.float32(0)
+        for d in range(shape.head_dim):
+            squares += x[d] * x[d]
+        factor /= np.sqrt(squares / shape.head_dim + shape.epsilon)
+        for d in range(shape.head_dim):
+            x[d] *= floats(norm)[d]
+    scale = np.float32(factor)
+    for d in range(half):
+        a, b = x[d] * scale, x[half + d] * scale
+        out[d], out[half + d] = a * angles[d] - b * angles[half + d], b * angles[d] + a * angles[half + d]

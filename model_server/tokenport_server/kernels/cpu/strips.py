@@ -1,0 +1,131 @@
+"""The micro-kernel: some rows of floats times a strip of 32 columns, summed in registers.
+
+Weights, keys and values are all kept as strips. A strip is read in panels of two vectors.
+"""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from tokenport_server.kernels.cpu.compiler import LANES, REGISTERS, Pointer, kernel
+from tokenport_server.kernels.cpu.vectors import (
+    FLOATS,
+    HALVES,
+    I8,
+    I32,
+    I64,
+    WORDS,
+    advance,
+    at,
+    call,
+    fma,
+    instruction,
+    load,
+    pointer,
+    repeat,
+    store,
+)
+
+STRIP = 32
+PANEL = 2 * LANES
+PANELS = STRIP // PANEL
+TILE_ROWS = REGISTERS * 3 // 8  # two sums for each row, and a quarter of the registers for the operands
+
+# How a strip's numbers are stored. In BFLOAT16 a word holds two columns, LANES apart: a shift or a mask widens them.
+BFLOAT16, FLOAT16, FLOAT32 = 0, 1, 2
+
+
+class Strip(NamedTuple):
+    """Strides are in bytes."""
+
+    address: int
+    format: int
+    depth: int
+    row_stride: int
+    panel_stride: int
+    following: int  # the address of what is read next, which is fetched during the arithmetic
+
+
+_strip = types.NamedUniTuple(types.int64, len(Strip._fields), Strip)
+
+
+def _load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) -> list[ir.Value]:
+    if number_format == BFLOAT16:
+        words = builder.load(at(builder, address, WORDS), align=4)
+        low, high = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
+        return [builder.bitcast(half, FLOATS) for half in (low, high)]
+    first = at(builder, address, HALVES if number_format == FLOAT16 else FLOATS)
+    vectors = [builder.load(builder.gep(first, [I64(i)]), align=2) for i in range(2)]
+    return [builder.fpext(half, FLOATS) for half in vectors] if number_format == FLOAT16 else vectors
+
+
+def _emit_tile(builder: ir.IRBuilder, number_format: int, rows: int, operands: tuple[ir.Value, ...]) -> None:
+    x, x_stride, strip_value, out, out_stride, add, fetch, fetch_step = operands
+    strip = Strip(*cgutils.unpack_tuple(builder, strip_value))
+    # Few rows take the whole strip in one pass, for enough sums in flight to hide the multiply-add's latency.
+    panels = PANELS if rows * PANELS <= TILE_ROWS else 1
+    cells = [(row, column) for row in range(rows) for column in range(2 * panels)]
+
+    def offset(base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
+        return builder.add(base, builder.mul(index, stride))
+
+    with cgutils.for_range(builder, I64(PANELS // panels)) as sweep:
+        first = builder.mul(sweep.index, I64(PANEL))
+        targets = [
+            advance(builder, out, offset(builder.add(first, I64(c * LANES)), I64(r), out_stride)) for r, c in cells
+        ]
+        sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in cells]
+        with builder.if_then(add):
+            for target, running in zip(targets, sums, strict=True):
+                builder.store(load(builder, target), running)
+        step = builder.lshr(fetch_step, I64((PANELS // panels).bit_length() - 1))
+        ahead = offset(fetch, builder.mul(sweep.index, strip.depth), step)
+        with cgutils.for_range(builder, strip.depth) as k:
+            line = at(builder, offset(ahead, k.index, step), I8)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+            start = offset(offset(strip.address, sweep.index, strip.panel_stride), k.index, strip.row_stride)
+            weights = [
+                weight
+                for panel in range(panels)
+                for weight in _load_panel(builder, offset(start, I64(panel), strip.panel_stride), number_format)
+            ]
+            for (row, column), running in zip(cells, sums, strict=True):
+                if column == 0:
+                    factor = repeat(builder, builder.load(advance(builder, x, offset(k.index, I64(row), x_stride))))
+                builder.store(fma(builder, factor, weights[column], builder.load(running)), running)
+        for target, running in zip(targets, sums, strict=True):
+            store(builder, target, builder.load(running))
+
+
+_int = types.int64
+
+
+@instruction(types.void, _int, pointer, _int, _strip, pointer, _int, types.boolean, _int, _int)
+def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
+    """Jump to the loop that is unrolled for this format and this many rows."""
+    done = builder.append_basic_block()
+    number_format = builder.extract_value(operands[2], Strip._fields.index("format"))
+    switch = builder.switch(builder.add(builder.mul(number_format, I64(TILE_ROWS)), rows), done)
+    for case_format in (BFLOAT16, FLOAT16, FLOAT32):
+        for case_rows in range(1, TILE_ROWS + 1):
+            block = builder.append_basic_block()
+            switch.add_case(I64(case_format * TILE_ROWS + case_rows), block)
+            builder.position_at_end(block)
+            _emit_tile(builder, case_format, case_rows, operands)
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+@kernel
+def multiply(x: Pointer, x_stride: int, rows: int, strip: Strip, out: Pointer, out_stride: int, add: bool) -> None:
+    """out[rows, 32] = x[rows, depth] @ strip, or += with `add`. Each output is summed along the depth in order."""
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    fetch_step = (STRIP * (4 if strip.format == FLOAT32 else 2) + tiles - 1) // tiles
+    row = 0
+    for tile in range(tiles):
+        count = (rows - row) // (tiles - tile)
+        fetch = strip.following + tile * fetch_step * strip.depth
+        _tile(count, x + row * x_stride, x_stride, strip, out + row * out_stride, out_stride, add, fetch, fetch_step)
+        row += count
