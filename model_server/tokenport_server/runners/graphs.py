@@ -42,6 +42,7 @@ class GraphedDecoder:
     def kv_bytes_per_token(self) -> int:
         return self._decoder.kv_bytes_per_token
 
+    @torch.inference_mode(False)  # so that a caller in any mode may write to the buffers
     def allocate(self, capacity: Capacity) -> None:
         self._sizes, self._replays = [], []  # they point into the old cache
         # Padding rows read and write one more block, which the scheduler does not know of.
@@ -54,9 +55,8 @@ class GraphedDecoder:
         empty = PackedBatch(none, none, none, np.zeros(1, np.int32), none, widest, none)
         batches = [_pad(empty, size, self._spare_block) for size in sizes]
         device = self._decoder.device
-        with torch.inference_mode(False):  # any caller may write to these
-            self._inputs = torch.empty(buffer_size(batches[-1]), dtype=torch.int64, device=device)
-            self._logits = torch.empty(sizes[-1], self._decoder.shape.vocab, dtype=torch.float32, device=device)
+        self._inputs = torch.empty(buffer_size(batches[-1]), dtype=torch.int64, device=device)
+        self._logits = torch.empty(sizes[-1], self._decoder.shape.vocab, dtype=torch.float32, device=device)
 
         capture = self._new_capture()  # a pool of memory does not outlive its graphs
         # Largest first, so that the others fit in the memory that it leaves.

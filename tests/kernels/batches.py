@@ -1,0 +1,36 @@
+"""Batches for the tests of kernels and decoders."""
+
+import numpy as np
+
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels.batch import PackedBatch
+
+
+def scattered_tables(lengths):
+    """A block table for each length, in shuffled blocks, and the blocks that a cache needs. Block 0 is in none."""
+    counts = [-(-length // BLOCK_SIZE) for length in lengths]
+    blocks = np.random.default_rng(0).permutation(sum(counts)) + 1
+    return np.split(blocks, np.cumsum(counts)[:-1]), len(blocks) + 1
+
+
+def slots_of(table, start, end):
+    positions = np.arange(start, end)
+    return table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def pack(runs, tables, tokens=None, logit_rows=None):
+    """`runs` has the (start, end) of each sequence's rows, and `tokens` all of each sequence's tokens."""
+    positions = np.concatenate([np.arange(*run) for run in runs])
+    used = [table[: -(-end // BLOCK_SIZE)] for table, (_, end) in zip(tables, runs, strict=True)]
+    fields = {
+        "tokens": np.concatenate([t[slice(*run)] for t, run in zip(tokens, runs, strict=True)])
+        if tokens
+        else positions,
+        "positions": positions,
+        "slots": np.concatenate([slots_of(table, *run) for table, run in zip(tables, runs, strict=True)]),
+        "row_starts": np.cumsum([0] + [end - start for start, end in runs]),
+        "lengths": [end for _, end in runs],
+        "block_tables": [np.pad(table, (0, max(map(len, used)) - len(table))) for table in used],
+        "logit_rows": np.arange(len(positions)) if logit_rows is None else logit_rows,
+    }
+    return PackedBatch(**{name: np.array(value, np.int32) for name, value in fields.items()})

@@ -1,0 +1,127 @@
+"""What any set of kernels must do. A subclass supplies the fixtures `kernels`, `device` and `dtype`."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.kernels.batches import pack, scattered_tables, slots_of
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels import reference
+from tokenport_server.kernels.device_batch import DeviceBatch
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+MIXED = [(0, 1), (200, 201), (0, 5), (31, 32), (40, 169), (64, 65)]
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[actual.dtype]
+    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=tolerance)
+
+
+def plain_attention(queries, keys, values, scale, window, softcap):
+    """One sequence, by [token, head, dim], whose last tokens are the queries."""
+    queries, keys, values = (x.float().cpu().transpose(0, 1) for x in (queries, keys, values))
+    keys, values = (x.repeat_interleave(len(queries) // len(x), 0) for x in (keys, values))
+    distance = torch.arange(keys.shape[1])[-queries.shape[1] :, None] - torch.arange(keys.shape[1])
+    bias = torch.where((distance >= 0) & (distance < (window or torch.inf)), 0, -torch.inf)
+    if softcap:
+        scores = queries @ keys.mT * scale
+        bias = bias + softcap * torch.tanh(scores / softcap) - scores
+    return functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).transpose(0, 1)
+
+
+class KernelChecks:
+    @pytest.fixture
+    def randn(self, device, dtype):
+        generator = torch.Generator().manual_seed(0)
+        return lambda *size: torch.randn(size, generator=generator).to(device, dtype)
+
+    @pytest.mark.parametrize(
+        ("runs", "heads", "kv_heads", "head_dim", "window", "softcap"),
+        [
+            pytest.param(MIXED, 6, 2, 24, 0, 0.0, id="mixed"),
+            pytest.param(MIXED, 2, 2, 8, 70, 1.5, id="window and softcap"),
+            pytest.param([(600, 601)], 18, 1, 16, 0, 0.0, id="long context and a wide group"),
+            pytest.param([(0, 3), (70, 71)], 2, 1, 256, 1, 0.0, id="large heads that see one token"),
+        ],
+    )
+    def test_attention_matches_plain_attention(self, kernels, randn, runs, heads, kv_heads, head_dim, window, softcap):
+        tables, blocks = scattered_tables([end for _, end in runs])
+        key_cache, value_cache = randn(2, blocks, BLOCK_SIZE, kv_heads, head_dim).fill_(torch.nan)
+        queries, expected = [], []
+        for table, (start, end) in zip(tables, runs, strict=True):
+            keys, values = randn(2, end, kv_heads, head_dim)
+            key_cache.flatten(0, 1)[slots_of(table, 0, end)] = keys
+            value_cache.flatten(0, 1)[slots_of(table, 0, end)] = values
+            queries.append(randn(end - start, heads, head_dim))
+            expected.append(plain_attention(queries[-1], keys, values, head_dim**-0.5, window, softcap))
+        strided = torch.cat(queries).transpose(0, 1).contiguous().transpose(0, 1)
+        batch = DeviceBatch.of(pack(runs, tables), strided.device)
+
+        mixed = kernels.attend(strided, key_cache, value_cache, batch, head_dim**-0.5, window, softcap)
+
+        assert_close(mixed, torch.cat(expected))
+
+    def test_store_writes_its_slots_and_no_others(self, kernels, device, randn):
+        tables, blocks = scattered_tables([35, 3])
+        packed = pack([(30, 35), (2, 3)], tables)
+        keys, values = randn(2, 6, 24).transpose(0, 1), randn(6, 2, 48)[..., ::2]
+        caches = randn(2, blocks, BLOCK_SIZE, 2, 24)
+        expected = caches.clone()
+        expected.flatten(1, 2)[:, packed.slots] = torch.stack([keys, values])
+
+        kernels.store(keys, values, *caches, DeviceBatch.of(packed, device))
+
+        assert torch.equal(caches, expected)
+
+
+class TritonChecks(KernelChecks):
+    """Adds comparisons with the torch kernels, which the decoder's tests compare with transformers."""
+
+    @pytest.mark.parametrize("splits", [1, 3])
+    def test_attention_is_the_same_however_it_is_split(self, kernels, device, randn, monkeypatch, splits):
+        monkeypatch.setattr(kernels.attention, "_BUSY_PROGRAMS", 2 * 2 * splits)
+        tables, blocks = scattered_tables([250, 1])
+        batch = DeviceBatch.of(pack([(0, 4), (249, 250), (0, 1)], [tables[0], *tables]), device)
+        arguments = (randn(6, 4, 16), *randn(2, blocks, BLOCK_SIZE, 2, 16), batch, 0.25, 150)
+        assert_close(kernels.attend(*arguments), reference.attend(*arguments))
+
+    def test_norm_and_activation_match_the_reference(self, kernels, randn):
+        arguments = (randn(3, 72), randn(3, 72), randn(72), 0.1)
+        for actual, expected in zip(kernels.add_norm(*arguments), reference.add_norm(*arguments), strict=True):
+            assert_close(actual, expected)
+        gate_up = randn(3, 2 * 1100)
+        assert_close(kernels.activate(gate_up), reference.activate(gate_up))
+
+    @pytest.mark.parametrize("gated", [False, True])
+    @pytest.mark.parametrize("biased", [False, True])
+    def test_products_of_one_row_match_the_reference(self, kernels, randn, gated, biased):
+        x, weight, bias = randn(1, 1100), randn(14, 1100) / 64, randn(14) if biased else None
+        assert_close(kernels.linear(x, weight, bias), reference.linear(x, weight, bias))
+        arguments = (x, randn(1, 1100), randn(1100), 0.1, weight, bias, gated)
+        results = zip(kernels.add_norm_linear(*arguments), reference.add_norm_linear(*arguments), strict=True)
+        for actual, expected in results:
+            assert_close(actual, expected)
+
+    @pytest.mark.parametrize("normed", [False, True])
+    def test_rope_matches_the_reference(self, kernels, device, randn, normed):
+        tables, blocks = scattered_tables([35, 3])
+        batch = DeviceBatch.of(pack([(30, 35), (2, 3)], tables), device)
+        norms = (randn(24), randn(24)) if normed else (None, None)
+        arguments = (randn(6, (6 + 2 + 2) * 24), randn(35, 24).float(), *norms, 0.1)
+        caches = randn(2, blocks, BLOCK_SIZE, 2, 24)
+        expected = caches.clone()
+        assert_close(kernels.rope_store(*arguments, *caches, batch), reference.rope_store(*arguments, *expected, batch))
+        assert_close(caches, expected)
+
+    def test_pick_matches_the_reference(self, kernels, device):
+        logits = torch.randn(6, 5000, generator=torch.Generator().manual_seed(0)).to(device) * 3
+        logits[:2, :2100] = logits[:2, 4000:] = -torch.inf
+        floor_coldness_min_p_uniform = [
+            [-torch.inf, -torch.inf, 5, -torch.inf, -torch.inf, -torch.inf],
+            [1, 1e-30, 1, 1e30, 0.5, 1],
+            [0, 0, 0, 0, 0.1, 0],
+            [0, 1 - 2**-24, 0.3, 0.5, 0.7, 0.95],
+        ]
+        settings = (logits.amax(1), *torch.tensor(floor_coldness_min_p_uniform, device=device))
+        assert kernels.pick(logits.clone(), *settings).tolist() == reference.pick(logits, *settings).tolist()
