@@ -1,0 +1,35 @@
+"""What a server prints once it is ready."""
+
+import json
+import os
+import shlex
+import subprocess
+
+from tokenport_cli.addresses import Address
+from tokenport_server.text.model import ServedModel
+
+_EXAMPLE = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+
+
+def banner(model: ServedModel, grpc: Address, http: Address | None) -> str:
+    info = model.info
+    rows = {
+        "Model": model.name,
+        "Device": info.device,
+        "Dtype": info.dtype,
+        "Runner": info.runner,
+        "Context": f"{info.context_length:,} tokens",
+        "KV cache": f"{info.kv_cache_tokens:,} tokens, {info.kv_cache_bytes / 1e6:,.0f} MB",
+        "Sampling": ", ".join(f"{name} {value}" for name, value in model.defaults.items()) or "temperature 1.0",
+        "gRPC": str(grpc),
+    }
+    if http:
+        rows["OpenAI API"] = f"http://{http}/v1"
+        url = f"http://{http.reachable()}/v1/chat/completions"
+        invitation = "Try it:"
+        command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(_EXAMPLE)]
+    else:
+        invitation = "For the OpenAI API, put a gateway in front:"
+        command = ["tokenport", "gateway", "--backend", str(grpc.reachable())]
+    line = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
+    return "\n".join([*(f"{label:<12}{value}" for label, value in rows.items()), "", invitation, f"  {line}"])

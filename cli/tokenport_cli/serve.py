@@ -1,0 +1,142 @@
+"""The commands that load a model: `serve` and `model-server`."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from tokenport_cli.addresses import Address
+from tokenport_cli.flags import Command, option
+from tokenport_server.options import EngineOptions, Way
+
+if TYPE_CHECKING:
+    from tokenport_server.loading import ModelOptions
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PORT = click.IntRange(0, 65535)
+_COUNT = click.IntRange(min=1)
+
+
+def byte_size(text: str) -> int:
+    """Read a size such as 2GB or 512MiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if match:
+        power = " kmgt".index(match[2] or " ")
+        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise ValueError(f"{text!r} is not a size such as 2GB or 512MiB.")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Read a JSON object that is given as such, or by the name of its file."""
+    try:
+        value = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Give a JSON object, or a file that holds one. {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{text} does not hold a JSON object.")
+    return value
+
+
+def _model_flags(command: Command) -> Command:
+    flags = [
+        option("--name", help="What requests call the model.", show_default="its hub id or folder name"),
+        option("--revision", help="A branch, tag or commit on the hub."),
+        option("--device", help="cpu, mps, cuda or cuda:N.", show_default="the fastest one here"),
+        option(
+            "--dtype",
+            type=click.Choice(["bfloat16", "float16", "float32"]),
+            help="The type of the weights.",
+            show_default="what suits the checkpoint and the device",
+        ),
+        option(
+            "--context-length",
+            type=_COUNT,
+            help="The most tokens in a prompt and its answer.",
+            show_default="the model's own",
+        ),
+        option(
+            "--kv-cache-size",
+            "kv_cache_bytes",
+            type=byte_size,
+            metavar="SIZE",
+            help="Memory for the KV cache, such as 2GB.",
+            show_default="chosen from the free memory",
+        ),
+        option("--max-sequences", type=_COUNT, help="The most sequences in one step.", show_default="by device"),
+        option("--step-tokens", type=_COUNT, help="The most tokens in one step.", show_default="by device"),
+        option("--threads", type=_COUNT, help="CPU threads for the model.", show_default="one for each core"),
+        option(
+            "--runner",
+            type=click.Choice(get_args(Way)),
+            help="The first way to try running the model.",
+            show_default="the fastest that is right",
+        ),
+        option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
+        option(
+            "--generation-defaults",
+            type=json_object,
+            metavar="JSON|FILE",
+            help="""Replaces values of the model's generation_config, such as '{"temperature": 0.2}'.""",
+        ),
+        option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the checkpoint."),
+        option("--random-weights", is_flag=True, help="Serve the bare config, to measure speed without a download."),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def _model_options(
+    model: str,
+    name: str | None,
+    revision: str | None,
+    chat_template: str | None,
+    generation_defaults: dict[str, Any] | None,
+    **engine: Any,
+) -> "ModelOptions":
+    from tokenport_server.checkpoint import served_name
+    from tokenport_server.loading import ModelOptions
+
+    return ModelOptions(
+        name=name or served_name(model),
+        engine=EngineOptions(path=model, **engine),
+        revision=revision,
+        chat_template=chat_template,
+        generation_defaults=generation_defaults or {},
+    )
+
+
+@click.command()
+@click.argument("model", default=_DEFAULT_MODEL, envvar="TOKENPORT_MODEL")
+@option("--host", default="127.0.0.1", help="The address that both ports listen on.")
+@option("--port", type=_PORT, default=8000, help="The port of the OpenAI API; 0 picks a free one.")
+@option("--grpc-port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
+@option("--cors-origin", multiple=True, help="A web origin that may call the OpenAI API. Repeat it for more.")
+@_model_flags
+def serve(host: str, port: int, grpc_port: int, cors_origin: tuple[str, ...], **model: Any) -> None:
+    """Serve a model over gRPC and through the OpenAI API.
+
+    MODEL is a hub id or a folder. The default is HuggingFaceTB/SmolLM2-360M-Instruct.
+    """
+    from tokenport_cli.gateway_process import GatewayProcess
+    from tokenport_cli.running import run
+
+    run(_model_options(**model), Address(host, grpc_port), GatewayProcess(Address(host, port), cors_origin))
+
+
+@click.command("model-server")
+@click.argument("model", envvar="TOKENPORT_MODEL")
+@option("--host", default="127.0.0.1", help="The address to listen on.")
+@option("--port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
+@_model_flags
+def model_server(host: str, port: int, **model: Any) -> None:
+    """Serve a model over gRPC only.
+
+    MODEL is a hub id or a folder.
+    """
+    from tokenport_cli.running import run
+
+    run(_model_options(**model), Address(host, port), None)

@@ -1,0 +1,110 @@
+"""Finding a model's files: in a folder, in the hub's cache, or by downloading them."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from fnmatch import filter as matching
+from glob import escape
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub import errors, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import validate_repo_id
+
+from tokenport_server.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+Need = Literal["config", "tokenizer", "everything"]
+
+_TOKENIZER_FILES = ("generation_config.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*")
+# Many repositories hold their weights in several formats. The first that is there is the one to use.
+_WEIGHT_FORMATS = (
+    "model.safetensors",
+    "model-*.safetensors",
+    "*.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model*.bin",
+)
+_HUB_SECONDS = 5
+
+
+def served_name(model: str) -> str:
+    """A folder is served under its basename, and a hub model under its id."""
+    return os.path.basename(os.path.abspath(model)) if os.path.isdir(model) else model
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    names = sorted(names)
+    return next(filter(None, (matching(names, pattern) for pattern in _WEIGHT_FORMATS)), [])
+
+
+def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]:
+    """Those of a repository's files that are worth downloading."""
+    top = [name for name in names if "/" not in name]
+    patterns = ["config.json", *(["*.py"] if with_code else []), *(_TOKENIZER_FILES if need != "config" else [])]
+    weights = weight_files(top) if need == "everything" else []
+    if weights:
+        patterns.append(f"*{Path(weights[0]).suffix}.index.json")
+    return sorted({*weights, *(name for pattern in patterns for name in matching(top, pattern))})
+
+
+def locate(model: str, revision: str | None = None, need: Need = "everything", with_code: bool = False) -> Path:
+    """The folder of a model that is named by a path or by a hub id."""
+    folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
+    if need != "tokenizer" and not (folder / "config.json").is_file():
+        raise StartupError(f"{model!r} has no config.json. Name a transformers checkpoint.")
+    return folder
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """The object in one of a checkpoint's JSON files; empty if there is no such file."""
+    try:
+        settings = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {file}: {error}.") from error
+    if not isinstance(settings, dict):
+        raise StartupError(f"{file} must hold a JSON object.")
+    return settings
+
+
+def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Path:
+    try:
+        validate_repo_id(model)
+    except errors.HFValidationError:
+        raise StartupError(f"{model!r} is neither a folder nor a hub id such as org/name.") from None
+    config = try_to_load_from_cache(model, "config.json", revision=revision)
+    cached = Path(config).parent if isinstance(config, str) else None
+    try:
+        info = model_info(model, revision=revision, timeout=_HUB_SECONDS)
+    except Exception as error:  # the hub's errors and those of its HTTP library have no common base
+        if cached is None:
+            raise _explain(error, model, revision) from error
+        log.warning("The hub did not answer for %s, so its cached files are used.", model)
+        return cached
+    files = needed_files((file.rfilename for file in info.siblings or []), need, with_code)
+    if need == "everything" and not ("config.json" in files and weight_files(files)):
+        raise StartupError(f"{model!r} has no config.json with weights beside it. Name a transformers checkpoint.")
+    if cached and cached.name == info.sha and all((cached / name).exists() for name in files):
+        return cached
+    log.info("Downloading %s", model)
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=[escape(name) for name in files]))
+    except Exception as error:
+        raise _explain(error, model, revision) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None) -> StartupError:
+    match error:
+        case errors.GatedRepoError():
+            return StartupError(f"{model!r} is gated. Accept its terms on the hub, and set HF_TOKEN.")
+        case errors.RevisionNotFoundError():
+            return StartupError(f"{model!r} has no revision {revision!r}.")
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+            return StartupError(
+                f"{model!r} is not a folder, and the hub has no such model. Check the name, or set HF_TOKEN if it is"
+                " private."
+            )
+    cause = " ".join(str(error).split()) or type(error).__name__
+    return StartupError(f"{model!r} is not a folder, is not cached, and cannot be downloaded: {cause}")

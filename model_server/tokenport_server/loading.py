@@ -1,0 +1,94 @@
+"""From a model's name to a model that answers."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenport_server.backends.contract import Backend
+from tokenport_server.checkpoint import Need, locate, read_settings
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.errors import StartupError
+from tokenport_server.fingerprint import fingerprint
+from tokenport_server.options import EngineOptions
+from tokenport_server.text.model import ServedModel
+from tokenport_server.text.settings import generation_defaults
+from tokenport_server.text.stand_in import stand_in_tokenizer
+from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
+from tokenport_server.text.tokenizer import Tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """What an operator chooses about one model."""
+
+    name: str
+    engine: EngineOptions  # here, its `path` may still be a hub id
+    revision: str | None = None
+    chat_template: str | None = None  # a file, or another model
+    generation_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+async def load_model(options: ModelOptions, make_backend: Callable[[EngineOptions], Backend]) -> ServedModel:
+    """Raises StartupError. The caller closes the model's backend."""
+    engine = options.engine
+    need: Need = "config" if engine.random_weights else "everything"
+    folder = await asyncio.to_thread(locate, engine.path, options.revision, need, engine.trust_remote_code)
+    config = read_settings(folder / "config.json")
+    config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
+    generation_config = read_settings(folder / "generation_config.json")
+    defaults = generation_defaults(generation_config, options.generation_defaults)
+
+    backend = make_backend(replace(engine, path=str(folder)))
+    try:
+        await backend.start()
+        tokenizer, template = await asyncio.to_thread(_load_text, options, folder, config)
+        declared = [] if engine.random_weights else [*_end_ids(config), *_end_ids(generation_config)]
+        end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
+        tokenizer_json = tokenizer.to_json()
+        known_ends = tuple(sorted(token for token in end_tokens if token < tokenizer.size))
+        info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, tokenizer_json))
+        digest = await asyncio.to_thread(fingerprint, folder, tokenizer_json, template.source, engine.random_weights)
+    except BaseException:
+        await backend.close()
+        raise
+    return ServedModel(
+        name=options.name,
+        backend=backend,
+        info=info,
+        tokenizer=tokenizer,
+        template=template,
+        end_tokens=frozenset(token for token in known_ends if token < info.vocab_size),
+        defaults=defaults,
+        fingerprint=digest,
+    )
+
+
+def _end_ids(config: Mapping[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id")
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int) and token >= 0]
+
+
+def _load_text(options: ModelOptions, folder: Path, config: Mapping[str, Any]) -> tuple[Tokenizer, ChatTemplate]:
+    if options.engine.random_weights:
+        tokenizer = stand_in_tokenizer(config)
+    else:
+        tokenizer = load_tokenizer(folder, config, options.engine.trust_remote_code)
+    source = _read_template(options.chat_template) if options.chat_template else tokenizer.chat_template
+    return tokenizer, ChatTemplate(PLAIN_TEMPLATE if source is None else source, tokenizer)
+
+
+def _read_template(name: str) -> str:
+    try:
+        if os.path.isfile(name):
+            return Path(name).read_text(encoding="utf-8-sig")
+        source = load_tokenizer(locate(name, need="tokenizer"), {}).chat_template
+    except (OSError, UnicodeError, StartupError) as error:
+        raise StartupError(f"--chat-template takes a UTF-8 file or a model. {error}") from error
+    if source is None:
+        raise StartupError(f"--chat-template names {name!r}, which has no chat template.")
+    return source

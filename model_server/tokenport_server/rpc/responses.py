@@ -1,0 +1,104 @@
+"""Answer events and model descriptions as protobuf."""
+
+from collections.abc import Iterable
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_server.engine.messages import Score
+from tokenport_server.text.answer import AnswerEvent, Delta, Echo
+from tokenport_server.text.model import Job, ServedModel
+from tokenport_server.text.tokenizer import Tokenizer
+
+_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+def accepted(job: Job, model: ServedModel) -> pb.GenerateStreamResponse:
+    return pb.GenerateStreamResponse(
+        accepted=pb.Accepted(
+            request_id=job.request.id,
+            model=model.name,
+            prompt_token_ids=job.tokens.prompt,
+            seed=job.request.seed,
+            fingerprint=model.fingerprint,
+        )
+    )
+
+
+def stream_event(event: AnswerEvent, tokenizer: Tokenizer) -> pb.GenerateStreamResponse:
+    # Filled in place, since a message that is passed to a constructor is copied.
+    response = pb.GenerateStreamResponse()
+    if isinstance(event, Delta):
+        delta = response.delta
+        delta.index, delta.text = event.index, event.text
+        delta.token_ids.extend(event.token_ids)
+        if event.scores:
+            _add_logprobs(delta, event.token_ids, event.scores, tokenizer)
+        if event.finish:
+            delta.finish_reason, delta.stop_string = _FINISH_REASONS[event.finish], event.stop_string
+    elif isinstance(event, Echo):
+        response.echo.text = event.text
+        if event.scores is not None:
+            _add_logprobs(response.echo, event.token_ids, [None, *event.scores], tokenizer)
+    else:
+        usage = response.usage
+        usage.prompt_tokens, usage.completion_tokens = event.prompt_tokens, event.completion_tokens
+        usage.cached_tokens = event.cached_tokens
+    return response
+
+
+class WholeAnswer:
+    """Folds a stream's events into the unary response."""
+
+    def __init__(self) -> None:
+        self._response = pb.GenerateResponse()
+        self._texts: list[list[str]] = []
+
+    async def write(self, event: pb.GenerateStreamResponse) -> None:
+        kind = event.WhichOneof("event")
+        if kind != "delta":
+            getattr(self._response, kind).CopyFrom(getattr(event, kind))
+            return
+        delta = event.delta
+        while len(self._texts) <= delta.index:
+            self._response.choices.add()
+            self._texts.append([])
+        # Merging appends to lists but replaces strings. Those are joined at the end, to keep the cost linear.
+        self._texts[delta.index].append(delta.text)
+        delta.ClearField("text")
+        self._response.choices[delta.index].MergeFrom(delta)
+
+    def response(self) -> pb.GenerateResponse:
+        for choice, texts in zip(self._response.choices, self._texts, strict=True):
+            choice.text = "".join(texts)
+        return self._response
+
+
+def describe(model: ServedModel) -> pb.Model:
+    names = model.tokenizer.pretrained
+    return pb.Model(
+        name=model.name,
+        kind=pb.MODEL_KIND_GENERATION,
+        context_length=model.info.context_length,
+        device=model.info.device,
+        dtype=model.info.dtype,
+        runner=model.info.runner,
+        fingerprint=model.fingerprint,
+        created=model.created,
+        tokenizer=pb.TokenizerInfo(
+            vocab_size=model.vocab_size,
+            bos_token=names.bos_token,
+            eos_token=names.eos_token,
+            pad_token=names.pad_token,
+            chat_template=model.template.source,
+        ),
+    )
+
+
+def _add_logprobs(
+    target: pb.Choice | pb.Echo, tokens: list[int], scores: Iterable[Score | None], tokenizer: Tokenizer
+) -> None:
+    for token, score in zip(tokens, scores, strict=True):
+        entry = target.logprobs.add(token_id=token, token=tokenizer.piece(token))
+        if score is not None:
+            entry.logprob = score.logprob
+            for other, logprob in score.alternatives:
+                entry.alternatives.add(token_id=other, token=tokenizer.piece(other), logprob=logprob)

@@ -1,0 +1,141 @@
+"""The fold from an engine's token events to the events of an answer. No I/O happens here."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenport_server.engine.messages import PromptRead, Score, TokenEvent, TokenMade
+from tokenport_server.errors import Reason, RequestError
+from tokenport_server.text.detokenizer import Detokenizer
+from tokenport_server.text.request import Chat, Request
+from tokenport_server.text.stops import StopMatcher
+from tokenport_server.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Echo:
+    text: str
+    token_ids: list[int]
+    scores: list[Score] | None  # from the second token on
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of one choice."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)  # one for each token, if asked for
+    finish: Literal["stop", "length"] | None = None
+    stop_string: str = ""
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+AnswerEvent = Echo | Delta | Usage
+
+
+class ChoiceText:
+    """One choice's text. It depends only on the ids fed so far, so feeding them again rebuilds it."""
+
+    def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, min_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._tokens_owed = min_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
+    def feed(self, token: int, is_stop_token: bool = False) -> str:
+        """Return the text that this token releases."""
+        self._tokens_owed -= 1
+        may_stop = self._tokens_owed <= 0
+        if is_stop_token or token in self._tokenizer.control_tokens:
+            text = self._stops.feed(self._detokenizer.flush(), may_stop=may_stop)
+            name = self._tokenizer.pieces[token].decode(errors="replace")
+            return text + self._stops.feed(name, hidden=True, may_stop=may_stop)
+        return self._stops.feed(self._detokenizer.feed(token), may_stop=may_stop)
+
+    def flush(self) -> str:
+        """Return what is held back, since the choice has ended."""
+        return self._stops.feed(self._detokenizer.flush(), may_stop=False) + self._stops.flush()
+
+
+class Answer:
+    """All choices of one request."""
+
+    def __init__(self, request: Request, prompt: list[int], tokenizer: Tokenizer, end_strings: tuple[str, ...]) -> None:
+        """`end_strings` end a choice as the request's stop strings do, but are not reported."""
+        self._request = request
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._usage = Usage(prompt_tokens=len(prompt))
+        new_turn = isinstance(request.prompt, Chat) and not request.prompt.continue_final_message
+        # A prompt of token ids can end inside a character, which the answer then completes.
+        _, pending = self._read_back(prompt[-3:])
+        self._open = {
+            index: ChoiceText(
+                tokenizer,
+                Detokenizer(tokenizer, new_turn, pending),
+                StopMatcher(request.stop + end_strings),
+                request.min_tokens,
+            )
+            for index in range(request.n)
+        }
+
+    @property
+    def done(self) -> bool:
+        return not self._open
+
+    def fold(self, events: list[TokenEvent]) -> list[AnswerEvent]:
+        """At most one delta for each choice, however many of its tokens came. The usage ends the answer."""
+        echoes: list[Echo] = []
+        deltas: dict[int, Delta] = {}
+        for event in events:
+            if isinstance(event, PromptRead):
+                self._usage.cached_tokens = event.cached_tokens
+                if self._request.echo:
+                    echoes.append(self._echo(event))
+            elif event.choice in self._open:  # the engine can run past a stop string
+                if event.choice not in deltas:
+                    deltas[event.choice] = Delta(event.choice)
+                self._extend(deltas[event.choice], event)
+        return [*echoes, *deltas.values()] if self._open else [*echoes, *deltas.values(), self._usage]
+
+    def _extend(self, delta: Delta, event: TokenMade) -> None:
+        if event.finish == "error":
+            log.error("Request %r failed in the engine: %s", self._request.id, event.error)
+            raise RequestError("The model failed on this request; the server's log says why.", reason=Reason.INTERNAL)
+        choice = self._open[event.choice]
+        if event.token is not None:
+            self._usage.completion_tokens += 1
+            delta.token_ids.append(event.token)
+            delta.text += choice.feed(event.token, event.finish == "stop")
+            if event.score is not None:
+                delta.scores.append(event.score)
+        if (stop := choice.stop_string) is not None:
+            delta.finish, delta.stop_string = "stop", stop if stop in self._request.stop else ""
+        elif event.finish:
+            delta.finish = event.finish
+            delta.text += choice.flush()
+        if delta.finish:
+            del self._open[event.choice]
+
+    def _echo(self, event: PromptRead) -> Echo:
+        given = self._request.prompt
+        return Echo(given if isinstance(given, str) else self._read_back(self._prompt)[0], self._prompt, event.scores)
+
+    def _read_back(self, ids: list[int]) -> tuple[str, bytes]:
+        """The text of some tokens, and the bytes of its unfinished last character."""
+        detokenizer = Detokenizer(self._tokenizer, starts_text=True)
+        return "".join(map(detokenizer.feed, ids)), detokenizer.pending

@@ -1,0 +1,150 @@
+"""A loaded model as callers see it: requests in, answer events out."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenport_server.backends.contract import Backend, TokenStream
+from tokenport_server.engine.messages import Sampling, TokenRequest
+from tokenport_server.errors import Reason, RequestError
+from tokenport_server.options import EngineInfo
+from tokenport_server.text.answer import Answer, AnswerEvent, Delta
+from tokenport_server.text.request import Chat, Prompt, Request
+from tokenport_server.text.template import ChatTemplate
+from tokenport_server.text.tokenizer import Tokenizer
+
+_RAW_PROMPT_MAX_TOKENS = 256
+# Tokenizing takes about a hundred times a text's size in memory.
+_MOST_CHARACTERS_TO_TOKENIZE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that this model can answer."""
+
+    request: Request
+    tokens: TokenRequest
+    answer: Answer
+
+
+class Generation:
+    """A job that is running. Always close it."""
+
+    def __init__(self, answer: Answer, stream: TokenStream) -> None:
+        self._answer = answer
+        self._stream = stream
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[AnswerEvent]:
+        if self._answer.done:
+            raise StopAsyncIteration
+        events = self._answer.fold(await self._stream.read())
+        for event in events:
+            if isinstance(event, Delta) and event.finish == "stop":
+                self._stream.stop(event.index)  # the engine knows nothing of stop strings
+        return events
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """`generate` belongs to the event loop. The other methods are pure, and may run in any thread."""
+
+    name: str
+    backend: Backend
+    info: EngineInfo
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    end_tokens: frozenset[int]
+    defaults: Mapping[str, float]
+    fingerprint: str
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def vocab_size(self) -> int:
+        """Ids below this are known to both the model and its tokenizer."""
+        return min(self.info.vocab_size, self.tokenizer.size)
+
+    def prepare(self, request: Request) -> Job:
+        """Tokenize the prompt, fill in the defaults, and refuse what this model cannot take."""
+        _check_ids(request.stop_token_ids, self.vocab_size, "stop_token_ids")
+        _check_ids(request.logit_bias, self.vocab_size, "logit_bias")
+        prompt = self._prompt_ids(request)
+
+        settings: dict[str, Any] = {**self.defaults, **request.settings}
+        is_chat = isinstance(request.prompt, Chat)
+        room = self.info.context_length - len(prompt)
+        max_tokens = settings.pop("max_tokens", room if is_chat else _RAW_PROMPT_MAX_TOKENS)
+        max_tokens = min(max(max_tokens, request.min_tokens), room)
+        if not 0 < settings.get("top_k", 0) < self.vocab_size:
+            settings["top_k"] = 0
+        tokens = TokenRequest(
+            prompt=prompt,
+            max_tokens=max_tokens,
+            min_tokens=min(request.min_tokens, max_tokens),
+            sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
+            choices={index: [] for index in range(request.n)},
+            stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | self.end_tokens,
+            logprobs=request.logprobs,
+            score_prompt=request.echo and request.logprobs is not None,
+        )
+        end_strings = self.template.end_strings if is_chat and not request.ignore_eos else ()
+        return Job(request, tokens, Answer(request, prompt, self.tokenizer, end_strings))
+
+    def generate(self, job: Job) -> Generation:
+        return Generation(job.answer, self.backend.generate(job.tokens))
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        limit = max(_MOST_CHARACTERS_TO_TOKENIZE, self.info.context_length * self.tokenizer.longest_piece)
+        if (size := _characters(prompt)) > limit:
+            raise RequestError(f"The text has {size:,} characters; the limit is {limit:,}.", _field(prompt))
+        if isinstance(prompt, Chat):
+            return self.template.encode(prompt)
+        ids = self.tokenizer.encode(prompt)
+        return self.tokenizer.with_bos(ids) if add_special_tokens else ids
+
+    def detokenize(self, ids: list[int]) -> str:
+        _check_ids(ids, self.tokenizer.size, "token_ids")
+        return self.tokenizer.decode(ids)
+
+    def _prompt_ids(self, request: Request) -> list[int]:
+        prompt, context = request.prompt, self.info.context_length
+        if isinstance(prompt, list):
+            ids = prompt
+        elif (fewest := _characters(prompt) // self.tokenizer.longest_piece) > context:
+            raise _too_long(f"The prompt has at least {fewest:,} tokens; this model takes {context:,}.", prompt)
+        else:
+            ids = self.tokenize(prompt)
+        if len(ids) > context:
+            raise _too_long(f"The prompt has {len(ids):,} tokens; this model takes {context:,}.", prompt)
+        if len(ids) == context and not request.echo:
+            raise _too_long(
+                f"The prompt has {len(ids):,} tokens; this model takes {context:,} with the answer.", prompt
+            )
+        if not ids:
+            raise RequestError("The prompt is empty.", _field(prompt))
+        _check_ids(ids, self.vocab_size, _field(prompt))
+        return ids
+
+
+def _field(prompt: Prompt) -> str:
+    return "chat.messages" if isinstance(prompt, Chat) else "prompt" if isinstance(prompt, str) else "token_ids"
+
+
+def _characters(prompt: str | Chat) -> int:
+    return len(prompt) if isinstance(prompt, str) else sum(len(message.text) for message in prompt.messages)
+
+
+def _too_long(message: str, prompt: Prompt) -> RequestError:
+    return RequestError(message, _field(prompt), Reason.CONTEXT_LENGTH_EXCEEDED)
+
+
+def _check_ids(ids: Collection[int], size: int, name: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < size:
+            raise RequestError(f"{name} has the token id {token}; this model's ids are 0 to {size - 1}.", name)

@@ -1,0 +1,42 @@
+"""A request for an answer, whatever protocol it came by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    text: str
+    name: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Message, ...]  # at least one
+    continue_final_message: bool = False
+
+
+Prompt = str | Chat | list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Valid in all that does not depend on the model."""
+
+    id: str
+    prompt: Prompt
+    seed: int
+    settings: Mapping[str, float] = field(default_factory=dict)  # those of `settings.RULES` that the caller gave
+    n: int = 1
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    echo: bool = False

@@ -1,0 +1,129 @@
+"""A model's tokenizer, and the bytes that each of its tokens stands for."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from tokenport_server.errors import StartupError
+
+# transformers takes a second to import. That is left until a tokenizer loads, when the engine is already starting.
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+
+class Tokenizer:
+    """Never changes once built, so any thread may use it."""
+
+    def __init__(self, pretrained: "TokenizersBackend") -> None:
+        self.pretrained = pretrained
+        self._core: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        # A prompt is never cut or padded, whatever the tokenizer was saved with.
+        self._core.no_truncation()
+        self._core.no_padding()
+        pretrained.model_max_length = 2**62
+
+        added = self._core.get_added_tokens_decoder()
+        self.markers = {token: entry.content for token, entry in added.items() if entry.content.strip("▁ \t\r\n")}
+        self.control_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        self.end_tokens = () if pretrained.eos_token_id is None else (pretrained.eos_token_id,)
+
+        names = {token: name for name, token in self._core.get_vocab().items()}
+        self.size = max(names) + 1
+        self.missing = tuple(token for token in range(self.size) if token not in names)
+        spell = _speller(self._core.decoder)
+        self.pieces = [spell(names[token]) if token in names else b"" for token in range(self.size)]
+        for token, entry in added.items():
+            self.pieces[token] = entry.content.encode() if token in self.markers else self.pieces[token]
+        self.longest_piece = max(map(len, self.pieces))
+
+        sample = self._core.encode("a")
+        # Only what comes before a text counts: an end token after a prompt would close it instead of continuing it.
+        self._opening: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        # SentencePiece puts a space before a text, which is no part of it.
+        plain = self.encode("a")
+        self.adds_space = self._join(plain).startswith(b" ") and not self._core.decode(plain).startswith(" ")
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.pretrained.chat_template
+        return template.get("default") if isinstance(template, dict) else template or None
+
+    def encode(self, text: str) -> list[int]:
+        """The text's own tokens. Control tokens in it count as such."""
+        # Only the batch call lets other threads run meanwhile.
+        return self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Begin with BOS, if this tokenizer begins texts so and the ids do not have it yet."""
+        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """A whole text, with control tokens spelled out."""
+        text = self._join(ids).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def piece(self, token: int) -> bytes:
+        """Empty for a row of the model that the tokenizer lacks."""
+        return self.pieces[token] if token < self.size else b""
+
+    def to_json(self) -> str:
+        return self._core.to_str()
+
+    def _join(self, ids: Iterable[int]) -> bytes:
+        return b"".join([self.pieces[token] for token in ids])
+
+
+def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: bool = False) -> Tokenizer:
+    """Load a checkpoint's tokenizer. `config` is its config.json."""
+    import transformers
+
+    if not any(file for pattern in ("*token*", "vocab.*", "*.model") for file in folder.glob(pattern)):
+        raise StartupError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    # tokenizer.json is what the model was trained on. AutoTokenizer rebuilds it and may drop steps, and imports torch.
+    loader: Any = transformers.TokenizersBackend if (folder / "tokenizer.json").exists() else transformers.AutoTokenizer
+    try:
+        pretrained = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the Rust library raises a bare Exception
+        raise StartupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
+    if not isinstance(pretrained, transformers.TokenizersBackend):
+        raise StartupError(f"The tokenizer in {folder} cannot be served without a tokenizer.json. Convert it to one.")
+    # Older checkpoints leave these names to their tokenizer's class, which is not used here.
+    for role in ("bos_token", "eos_token"):
+        token = config.get(f"{role}_id")
+        if getattr(pretrained, role) is None and isinstance(token, int) and token in pretrained.added_tokens_decoder:
+            setattr(pretrained, role, pretrained.convert_ids_to_tokens(token))
+    return Tokenizer(pretrained)
+
+
+def _speller(decoder: Any) -> Callable[[str], bytes]:
+    """How to get from a token's name to its bytes in the middle of a text.
+
+    A decoder returns only whole characters, so tokens that can hold part of one are read here.
+    """
+    if decoder is None:
+        return lambda name: f" {name}".encode()
+    if decoder.decode(["Ã", "©"]) == "é":
+        return _byte_level_speller()
+    has_byte_tokens = decoder.decode(["<0xC3>", "<0xA9>"]) == "é"
+    # Decoders treat a text's two ends specially, so each token is decoded between two others.
+    before = len(decoder.decode(["a"]))
+    after = len(decoder.decode(["a", "a"])) - before
+    byte_token = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+    def spell(name: str) -> bytes:
+        if has_byte_tokens and (match := byte_token.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        return decoder.decode(["a", name, "a"])[before:-after].encode()
+
+    return spell
+
+
+def _byte_level_speller() -> Callable[[str], bytes]:
+    # Printable Latin-1 characters stand for themselves, and those from U+0100 on for the other bytes, in order.
+    alphabet = sorted(map(ord, tokenizers.pre_tokenizers.ByteLevel.alphabet()))
+    table = dict(zip((code for code in alphabet if code > 255), sorted(set(range(256)) - set(alphabet)), strict=True))
+    characters = frozenset(map(chr, alphabet))
+    return lambda name: name.translate(table).encode("latin-1") if characters.issuperset(name) else name.encode()
