@@ -1,0 +1,100 @@
+"""Puts one llguidance grammar together from rules, schemas and callers' own grammars."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from tokenport_server.errors import RequestError
+from tokenport_server.text.markers import Markers, Pattern
+from tokenport_server.text.schemas import MAX_CHARACTERS, Schema, Source, with_options
+
+ANY_TEXT = "(?s:.*)"  # which leaves control tokens out
+
+# Forcing would spell out all that a grammar leaves no choice in, within one step: seconds, for /(a{9999}){9999}/.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    text: str  # for llguidance
+    fields: tuple[str, ...]  # the request's field that each of its subgrammars came from, in order
+
+
+def terminal(regex: str) -> str:
+    return f"/{regex_to_lark(regex, 'd')}/"
+
+
+def string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def one_of(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def without(regex: str) -> str:
+    """A terminal for any text that holds no match."""
+    return f"{terminal(ANY_TEXT)} & ~{terminal(ANY_TEXT + regex + ANY_TEXT)}"
+
+
+class Lark:
+    """Each method adds what it must, and returns an expression to use in a rule."""
+
+    def __init__(self, markers: Markers) -> None:
+        self.markers = markers
+        self._rules: dict[str, str] = {}  # each definition's name
+        self._subgrammars: list[dict[str, Any]] = []
+        self._fields: list[str] = []
+        self._characters = 0
+
+    def rule(self, body: str) -> str:
+        return self._define("r", f": {body}")
+
+    def lexeme(self, body: str) -> str:
+        return self._define("T", f": {body}")
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends at its first match, and then wins over any that could go on."""
+        return self._define("r", f"[lazy]: {self.lexeme(body)}")
+
+    def pattern(self, pattern: Pattern) -> str:
+        parts = self.markers.split(pattern)
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else self.lexeme(terminal(part)) for part in parts)
+
+    def text_until(self, pattern: Pattern) -> str:
+        """Free text, and then the first match of a pattern that begins with a marker."""
+        first = self.markers.split(pattern)[0]
+        if isinstance(first, int):
+            return f"{self.lexeme(terminal(ANY_TEXT))} {self.pattern(pattern)}"
+        return self.shortest(terminal(ANY_TEXT + self.markers.regex(pattern)))
+
+    def json(self, schema: Schema, source: Source) -> str:
+        return self._subgrammar(source.field, json_schema=with_options(schema, source))
+
+    def foreign(self, lark: str, field: str) -> str:
+        """A grammar whose names and errors are its own."""
+        return self._subgrammar(field, lark_grammar=lark)
+
+    def finish(self, start: str) -> Grammar:
+        rules = [_OPTIONS, f"start: {start}", *(name + definition for definition, name in self._rules.items())]
+        text = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._subgrammars]})
+        return Grammar(text, tuple(self._fields))
+
+    def _define(self, prefix: str, definition: str) -> str:
+        self._grow(definition)
+        return self._rules.setdefault(f" {definition}" if prefix == "T" else definition, f"{prefix}{len(self._rules)}")
+
+    def _grow(self, text: str) -> None:
+        """A tool format may repeat what its schemas share, so small schemas can make a vast grammar."""
+        self._characters += len(text)
+        if self._characters > 3 * MAX_CHARACTERS:
+            raise RequestError("The tools' grammar is too large. Offer fewer tools, or simpler ones.", "chat.tools")
+
+    def _subgrammar(self, field: str, **content: Any) -> str:
+        self._grow(json.dumps(content, ensure_ascii=False))
+        name = f"g{len(self._subgrammars)}"
+        self._subgrammars.append({"name": name, **content})
+        self._fields.append(field)
+        return self.rule(f"@{name}")

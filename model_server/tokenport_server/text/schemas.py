@@ -1,0 +1,169 @@
+"""Reads a caller's JSON Schema, and makes it one that llguidance can enforce."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from tokenport_server.errors import RequestError
+from tokenport_server.text.recursion import Production, endless
+
+Schema = dict[str, Any]
+
+MAX_CHARACTERS = 500_000  # for an output format, and for all tools together
+MAX_OBJECTS = 10_000  # likewise
+MAX_DEPTH = 100
+# What may come between two JSON tokens. It is bounded, or small models would emit it until `max_tokens`.
+WHITESPACE = r"(?: |\n[ \t]{0,20})"
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # with word boundaries and back-references
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a schema came from, and whether all of it must be enforced."""
+
+    field: str
+    strict: bool = False
+
+
+def check_size(texts: Sequence[str], field: str) -> None:
+    """Comes before parsing, so it counts braces."""
+    characters, objects = sum(map(len, texts)) + len(texts), sum(text.count("{") for text in texts)
+    if characters > MAX_CHARACTERS:
+        raise RequestError(f"`{field}` has {characters:,} characters; the limit is {MAX_CHARACTERS:,}.", field)
+    if objects > MAX_OBJECTS:
+        raise RequestError(f"`{field}` has about {objects:,} objects; the limit is {MAX_OBJECTS:,}.", field)
+
+
+def read_object(text: str, field: str) -> dict[str, Any]:
+    """The object in a field that holds JSON text. Its depth is safe to recurse over."""
+    too_deep = RequestError(f"`{field}` is nested more than {MAX_DEPTH} levels deep.", field)
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # refuses NaN and half a surrogate pair
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"`{field}` is not valid JSON: {error}.", field) from None
+    if not isinstance(value, dict):
+        raise RequestError(f"`{field}` must be a JSON object.", field)
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        inside = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for children in inside for child in children if isinstance(child, dict | list)]
+        if not level:
+            return value
+    raise too_deep
+
+
+def enforceable(schema: Schema, source: Source) -> Schema:
+    """A copy without what says nothing yet stops llguidance and, unless strict, without patterns that it lacks."""
+    schema = json.loads(json.dumps(schema))
+    nodes = list(_subschemas(schema))
+    for node in nodes:
+        _simplify(node, source)
+    productions = (production for node in nodes for production in _productions(node, schema))
+    if any("$ref" in node for node in nodes) and endless(productions):
+        raise RequestError("The schema is endlessly recursive: no finite value satisfies it.", source.field)
+    return schema
+
+
+def with_options(schema: Schema, source: Source) -> Schema:
+    return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": not source.strict}}
+
+
+def resolve(node: Any, root: Schema) -> Any:
+    """What a short chain of bare `$ref`s leads to."""
+    for _ in range(8):
+        if isinstance(node, dict) and constraints(node) == {"$ref"} and (target := _target(node, root)) is not None:
+            node = target
+    return node
+
+
+def constraints(node: Schema) -> set[str]:
+    """A schema's keywords, less those that only describe."""
+    notes = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+    return node.keys() - notes
+
+
+def embedding(outer: Schema, root: Schema) -> Schema:
+    """`outer`, whose references point into `root`, made to stand alone."""
+    if '"$ref"' not in json.dumps(outer):
+        return outer
+    outer, root = json.loads(json.dumps([outer, root]))
+    for node in list(_subschemas(root, outer)):
+        node.pop("$id", None)
+        if _target(node, root) is not None:
+            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
+    return outer | {"$defs": {"root": root}}
+
+
+def _subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
+    """Each schema once, with those that only a reference leads to."""
+    waiting: list[Any] = [root, *others]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            waiting += (node.get(key) for key in _SCHEMAS)
+            waiting += (child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values())
+            waiting.append(_target(node, root))
+            yield node
+
+
+def _target(node: Schema, root: Schema) -> Any:
+    """Where a node's `$ref` points, if it is a pointer into `root`."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        elif isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return target
+
+
+def _simplify(node: Schema, source: Source) -> None:
+    node.pop("x-guidance", None)  # it could switch `lenient` on
+    if node.get("propertyNames") == {"type": "string"}:
+        del node["propertyNames"]
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    for key in _BOUNDS:  # zod bounds a float by the largest one
+        if isinstance(node.get(key), float) and node[key] * (1 if "max" in key.lower() else -1) > 1e308:
+            del node[key]
+    pattern = node.get("pattern")
+    if isinstance(pattern, str) and _LOOK_AROUND.search(pattern.replace("\\\\", "")):
+        if source.strict:
+            problem = f"The keyword `pattern` cannot be enforced with look-around or back-references: {pattern[:200]}"
+            raise RequestError(problem, source.field)
+        del node["pattern"]
+
+
+def _productions(node: Schema, root: Schema) -> Iterator[Production]:
+    """What must be able to end for a value of `node` to."""
+
+    def listed(key: str) -> list[Any]:
+        return node[key] if isinstance(node.get(key), list) else []
+
+    needed = [_target(node, root), *listed("allOf")]
+    if node.get("type") == "object" and isinstance(properties := node.get("properties"), dict):
+        needed += (properties.get(name) for name in listed("required") if isinstance(name, str))
+    if node.get("type") == "array" and isinstance(least := node.get("minItems"), int) and least > 0:
+        needed += [*listed("prefixItems"), node.get("items")][:least]
+    yield id(node), [*map(id, needed), (id(node), "anyOf"), (id(node), "oneOf")]
+    for key in ("anyOf", "oneOf"):
+        yield from (((id(node), key), [id(option)]) for option in listed(key))

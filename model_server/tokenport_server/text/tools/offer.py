@@ -1,0 +1,84 @@
+"""The tools that a request offers, validated."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenport_server.errors import RequestError
+from tokenport_server.text import schemas
+from tokenport_server.text.schemas import Schema, Source
+
+ToolChoice = Literal["auto", "none", "required", "named"]
+
+_NAME = re.compile(r"[\w.:/-]{1,128}")  # nothing that any format's markup is made of
+
+
+@dataclass(frozen=True, slots=True)
+class ToolText:
+    """A tool as the request has it."""
+
+    name: str
+    description: str = ""
+    parameters: str = ""
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    definition: dict[str, Any]  # as chat templates want it
+    schema: Schema  # what its arguments are held to
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    shown: tuple[Tool, ...]  # in the prompt
+    callable: tuple[Tool, ...]
+    required: bool
+    parallel: bool
+
+
+def read_offer(
+    texts: Sequence[ToolText], choice: ToolChoice = "auto", name: str = "", parallel: bool = True
+) -> Offer | None:
+    """None if there are no tools."""
+    if name and choice != "named":
+        raise RequestError("`tool_name` needs TOOL_CHOICE_NAMED.", "chat.tool_choice")
+    schemas.check_size([text.name + text.description + text.parameters for text in texts], "chat.tools")
+    tools: dict[str, Tool] = {}
+    for index, text in enumerate(texts):
+        if text.name in tools:
+            raise RequestError(f"Two tools are named {text.name!r}.", f"chat.tools[{index}].name")
+        tools[text.name] = _read_tool(text, f"chat.tools[{index}]")
+    if choice == "named" and name not in tools:
+        given = ", ".join(list(tools)[:20]) or "none"
+        raise RequestError(f"The tool choice names {name[:128]!r}; the tools given are: {given}.", "chat.tool_name")
+    if choice == "required" and not tools:
+        raise RequestError("The tool choice requires a call, but no tool is given.", "chat.tool_choice")
+    if not tools:
+        return None
+    shown = () if choice == "none" else tuple(tools.values())  # a model that sees tools keeps trying to call them
+    if choice == "named":
+        return Offer(shown, (tools[name],), required=True, parallel=False)
+    return Offer(shown, shown, choice == "required", parallel)
+
+
+def _read_tool(text: ToolText, path: str) -> Tool:
+    if not _NAME.fullmatch(text.name):
+        raise RequestError("A tool's name is 1 to 128 letters, digits and any of _ - . : /", f"{path}.name")
+    source = Source(f"{path}.parameters", text.strict)
+    given = schemas.read_object(text.parameters, source.field) if text.parameters else {}
+    given = given or {"type": "object", "properties": {}}
+    if given.get("type", "object") != "object":
+        raise RequestError('A tool\'s parameters must have the type "object".', source.field)
+    schema = schemas.enforceable(given | {"type": "object"}, source)
+    # A function takes no argument that it does not list, though schemas seldom say so.
+    properties, required = schema.get("properties"), schema.get("required", [])
+    plain = schemas.constraints(schema) <= {"type", "properties", "required"}
+    listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
+    if plain and listed:
+        schema["additionalProperties"] = False
+    function = {"name": text.name, "description": text.description, "parameters": given}
+    return Tool(text.name, {"type": "function", "function": function}, schema, source)

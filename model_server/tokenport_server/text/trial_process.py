@@ -1,0 +1,50 @@
+"""The process that `trial` starts. It prints a line once it runs, and a verdict unless it dies or runs out of time."""
+
+import json
+import os
+import re
+import sys
+import threading
+import time
+
+from llguidance import LLTokenizer
+
+from tokenport_server.engine.constraint import CONTROL, grammar_tokenizer, new_matcher
+
+_SECONDS = 0.45  # of processor time, so that a busy machine refuses nothing that an idle one takes
+_STACK_BYTES = 1 << 20  # less than the engine's compiling thread has on any system
+
+
+def _problem(tokenizer: LLTokenizer, grammars: list[object]) -> str:
+    matcher = new_matcher(tokenizer, json.dumps({"grammars": grammars}))
+    error = re.split(r"\n *\d+ \| |\n<|; following special|\. Enable '", matcher.get_error())[0]
+    return "no answer satisfies it." if error.startswith("NoExtension") else " ".join(error.split())[:400]
+
+
+def _judge(tokenizer: LLTokenizer, grammar: str) -> None:
+    grammars = json.loads(grammar)["grammars"]
+    verdict: tuple[int | None, str] = (None, _problem(tokenizer, grammars))
+    if verdict[1]:
+        alone = ({"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: @{g["name"]}'} for g in grammars[1:])
+        problems = (_problem(tokenizer, list(pair)) for pair in zip(alone, grammars[1:], strict=True))
+        verdict = next(((part, problem) for part, problem in enumerate(problems) if problem), verdict)
+    print(json.dumps(verdict), flush=True)
+
+
+def _main() -> None:
+    job = json.load(sys.stdin.buffer)
+    # The model's own tokens are slow to load. Single bytes do as well, with the control tokens by name.
+    pieces = [bytes([byte]) for byte in range(256)] + [CONTROL + name.encode() for name in job["control_tokens"]]
+    tokenizer = grammar_tokenizer(pieces + [b""] * (job["size"] - len(pieces)))
+    print("started", flush=True)
+    threading.stack_size(_STACK_BYTES)
+    judge = threading.Thread(target=_judge, args=(tokenizer, job["grammar"]))
+    deadline = time.process_time() + _SECONDS
+    judge.start()
+    while judge.is_alive() and time.process_time() < deadline:
+        judge.join(0.01)
+    os._exit(0)  # the thread cannot be stopped
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.text.matching import AS_TEXT, AS_TOKENS, decode, encode, satisfies
+from tests.text.tools.calls import TOOLS
+from tokenport_server.text.grammar import OutputFormat, build_grammar
+from tokenport_server.text.reasoning import ThoughtSplitter, ThoughtTags
+from tokenport_server.text.tools.format import Call
+from tokenport_server.text.tools.hermes import HERMES
+from tokenport_server.text.tools.offer import read_offer
+
+TAGS = ThoughtTags.detect("</think>", AS_TEXT)
+OPENED = replace(TAGS, opened=True)
+each_spelling = pytest.mark.parametrize("markers", [AS_TOKENS, AS_TEXT], ids=["tokens", "text"])
+
+
+def split(pieces, tags, markers):
+    splitter = ThoughtSplitter(tags, markers)
+    parts = [*map(splitter.feed, pieces), splitter.finish()]
+    return "".join(thought for thought, _ in parts), "".join(answer for _, answer in parts)
+
+
+@each_spelling
+@pytest.mark.parametrize(
+    ("tags", "text", "parts"),
+    [
+        (TAGS, "<think>\nHm.\n\nSo.\n</think>\n\nYes. ", ("Hm.\n\nSo.", "Yes. ")),
+        (TAGS, "<think>\n\n</think>\n\nYes.", ("", "Yes.")),
+        (TAGS, " Yes <b>", ("", " Yes <b>")),
+        (TAGS, "<think>Hm </th", ("Hm </th", "")),
+        (OPENED, "Hm.</think>Yes.", ("Hm.", "Yes.")),
+    ],
+)
+def test_the_thought_is_split_from_the_answer(markers, tags, text, parts):
+    assert split(decode(encode(text, markers)), tags, markers) == parts
+
+
+def test_tags_that_are_late_or_spelled_out_are_text():
+    assert split("Write <think>a</think>", TAGS, AS_TEXT) == ("", "Write <think>a</think>")
+    assert split("a</think>b", OPENED, AS_TOKENS) == ("a</think>b", "")
+
+
+@each_spelling
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(st.sampled_from(["<think>", "</think>", "</th", "<", "\n", " " * 5, "a"])), st.booleans(), st.data())
+def test_splitting_and_cutting_do_not_change_the_result(markers, scraps, opened, data):
+    text, tags = decode(encode("".join(scraps), markers)), OPENED if opened else TAGS
+    end = len(text) - data.draw(st.integers(0, len(text)))
+    text, at = text[:end], data.draw(st.integers(0, end))
+    assert split([text], tags, markers) == split(text, tags, markers) == split([text[:at], text[at:]], tags, markers)
+
+
+def test_the_prompt_decides_whether_a_thought_is_open_or_past():
+    assert TAGS.after("assistant\n", continuing=False) == TAGS
+    assert TAGS.after("assistant\n<think>\n", continuing=False) == OPENED
+    assert TAGS.after("<think>\n\n</think>\n\n", continuing=False) is None
+    assert TAGS.after("The answer is", continuing=True) is None
+    assert ThoughtTags.detect("{{ messages }}", AS_TEXT) is None
+
+
+@each_spelling
+def test_forms_and_tools_bind_only_the_answer(markers):
+    digits = OutputFormat("regex", ("[0-9]+",))
+    may, must = (build_grammar(markers, digits, thought=tags) for tags in (TAGS, OPENED))
+    texts = ["12", "<think>\nwhy {\n</think>\n\n12", "why</think>12", "<think>12</think>why", "<think>12"]
+    assert [satisfies(may, text, markers) for text in texts] == [True, True, False, False, False]
+    assert [satisfies(must, text, markers) for text in (texts[0], texts[2])] == [False, True]
+    for choice in ("auto", "required"):
+        grammar = build_grammar(markers, None, (HERMES, read_offer(TOOLS, choice)), TAGS)
+        for arguments, fits in [({}, True), ({"a": 1}, False)]:
+            text = "<think>\nHm.\n</think>\n\n" + HERMES.write([Call("", "ping", arguments)])
+            assert satisfies(grammar, text, markers) == fits
