@@ -1,1 +1,42 @@
-"""The Python client of tokenport."""
+"""The Python client of tokenport. The generated stubs are in `tokenport.v1`.
+
+>>> with Client("127.0.0.1:50051") as client:
+...     print(client.chat("Name three rivers.", max_tokens=40).text)
+"""
+
+from tokenport._client import AsyncClient, Client
+from tokenport._errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    TokenportError,
+    UnavailableError,
+)
+from tokenport._options import ChatOptions, GenerateOptions, Message, Tool, ToolCall
+from tokenport._results import Answer, Choice, Echo, Model, RankedDocument, TokenLogprob, ToolCallPart, Usage
+from tokenport._streams import AsyncStream, Stream
+
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "AsyncStream",
+    "ChatOptions",
+    "Choice",
+    "Client",
+    "DeadlineExceededError",
+    "Echo",
+    "GenerateOptions",
+    "InvalidRequestError",
+    "Message",
+    "Model",
+    "ModelNotFoundError",
+    "RankedDocument",
+    "Stream",
+    "TokenLogprob",
+    "TokenportError",
+    "Tool",
+    "ToolCall",
+    "ToolCallPart",
+    "UnavailableError",
+    "Usage",
+]

@@ -1,0 +1,122 @@
+"""A caller's arguments, as protobuf requests. Only what cannot be sent is refused: the server checks the rest."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message as Proto
+
+from tokenport._errors import InvalidRequestError
+from tokenport._options import ChatOptions, GenerateOptions, Message, Tool
+from tokenport.v1 import inference_pb2 as pb
+
+_P = TypeVar("_P", bound=Proto)
+_ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT, "tool": pb.ROLE_TOOL}
+_TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+_FORMATS = ("json_schema", "regex", "choices", "grammar")
+
+
+def generate(prompt: str | Sequence[int], options: GenerateOptions) -> pb.GenerateRequest:
+    fields = _given(options, GenerateOptions.__annotations__)
+    if isinstance(prompt, str):
+        return _generation(fields, prompt=prompt)
+    return _generation(fields, token_ids={"ids": prompt})
+
+
+def chat(messages: str | Sequence[Message], options: ChatOptions) -> pb.GenerateRequest:
+    fields = _given(options, ChatOptions.__annotations__)
+    own = {name: fields.pop(name) for name in pb.Chat.DESCRIPTOR.fields_by_name if name in fields}
+    return _generation(fields, chat=_chat(messages, own))
+
+
+def tokenize(prompt: str | Sequence[Message], model: str | None, special: bool | None) -> pb.TokenizeRequest:
+    source = {"prompt": prompt} if isinstance(prompt, str) else {"chat": _chat(prompt, {})}
+    return _build(pb.TokenizeRequest, "", model=model, add_special_tokens=special, **source)
+
+
+def detokenize(token_ids: Sequence[int], model: str | None) -> pb.DetokenizeRequest:
+    return _build(pb.DetokenizeRequest, "", model=model, token_ids=token_ids)
+
+
+def embed(texts: Sequence[str], model: str | None, dimensions: int | None, truncate: bool) -> pb.EmbedRequest:
+    return _build(pb.EmbedRequest, "", model=model, inputs=_texts(texts), dimensions=dimensions, truncate=truncate)
+
+
+def rerank(
+    query: str, documents: Sequence[str], model: str | None, top_n: int | None, truncate: bool
+) -> pb.RerankRequest:
+    texts = _texts(documents)
+    return _build(pb.RerankRequest, "", model=model, query=query, documents=texts, top_n=top_n, truncate=truncate)
+
+
+def _generation(fields: dict[str, Any], **source: Any) -> pb.GenerateRequest:
+    form = {name: fields.pop(name) for name in _FORMATS if name in fields}
+    strict = fields.pop("strict", None)
+    if len(form) > 1:
+        raise _invalid("output_format", f"give only one of {' and '.join(form)}")
+    if "json_schema" in form:
+        form["json_schema"] = json.dumps(form["json_schema"])
+    if "choices" in form:
+        form["choices"] = {"values": _texts(form["choices"])}
+    if form:
+        fields["output_format"] = _build(pb.OutputFormat, "output_format.", strict=strict, **form)
+    if "stop" in fields:
+        fields["stop"] = _texts(fields["stop"])
+    return _build(pb.GenerateRequest, "", **fields, **source)
+
+
+def _chat(messages: str | Sequence[Message], fields: dict[str, Any]) -> pb.Chat:
+    turns = [Message(role="user", content=messages)] if isinstance(messages, str) else messages
+    fields["messages"] = [_message(turn, f"chat.messages[{i}].") for i, turn in enumerate(turns)]
+    fields["tools"] = [_tool(tool, f"chat.tools[{i}].") for i, tool in enumerate(fields.get("tools", ()))]
+    if "tool_choice" in fields:
+        fields["tool_choice"] = _named(_TOOL_CHOICES, fields["tool_choice"], "chat.tool_choice")
+    if "tool_name" in fields and fields.get("tool_choice") != pb.TOOL_CHOICE_NONE:
+        fields["tool_choice"] = pb.TOOL_CHOICE_NAMED
+    if "chat_template_kwargs" in fields:
+        fields["chat_template_kwargs"] = json.dumps(fields["chat_template_kwargs"])
+    return _build(pb.Chat, "chat.", **fields)
+
+
+def _message(message: Message, path: str) -> pb.Message:
+    content = message.get("content")
+    role = _named(_ROLES, message.get("role"), f"{path}role")
+    parts = [] if content is None else [{"text": content}]
+    return _build(pb.Message, path, **{**message, "role": role, "content": parts})
+
+
+def _tool(tool: Tool, path: str) -> pb.Tool:
+    schema = tool.get("parameters")
+    return _build(pb.Tool, path, **{**tool, "parameters": None if schema is None else json.dumps(schema)})
+
+
+def _given(options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _texts(texts: Sequence[str]) -> Sequence[str]:
+    """A lone string is one text. Protobuf would take it for a list of characters."""
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _named(table: Mapping[str, int], name: Any, field: str) -> int:
+    if name not in table:
+        raise _invalid(field, f"{name!r} is not one of {', '.join(table)}")
+    return table[name]
+
+
+def _build(kind: type[_P], path: str, /, **fields: Any) -> _P:
+    """Set one field at a time, since protobuf's own errors do not say which was wrong."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise _invalid(path + name, str(error)) from None
+    return message
+
+
+def _invalid(field: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{field}: {problem}", reason="INVALID_VALUE", field=field)

@@ -1,0 +1,52 @@
+"""The gateway as an ASGI application. A new dialect is one package, and one entry in ROUTES."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.routing import Route as AsgiRoute
+from starlette.types import ASGIApp
+
+from tokenport._pool import Pool
+from tokenport_gateway import native, openai
+from tokenport_gateway.core.edge import Edge
+from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
+from tokenport_gateway.core.openapi import describe
+from tokenport_gateway.core.routes import Endpoint, error_response
+
+ROUTES = (*openai.ROUTES, *native.ROUTES)
+
+
+def create_app(backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float) -> ASGIApp:
+    pool = Pool(backends)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with pool:
+            yield
+
+    app = FastAPI(
+        title="tokenport",
+        routes=[AsgiRoute(r.path, Endpoint(r, pool, ping_seconds), methods=[r.method]) for r in ROUTES],
+        exception_handlers={404: _no_such_route, 405: _no_such_route},
+        lifespan=lifespan,
+        redoc_url=None,
+    )
+    app.openapi = cache(lambda: describe(ROUTES))  # type: ignore[method-assign]
+    return Edge(app, cors_origins, _error_shape)
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    path = request.scope["path"]
+    code = "not_found" if error.status_code == 404 else "method_not_allowed"
+    failure = ApiError(error.status_code, code, f"There is no route {request.method} {path}. /docs lists the routes.")
+    response = error_response(failure, _error_shape(path))
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _error_shape(path: str) -> ErrorShape:
+    """For a failure that comes before any route is chosen."""
+    return next((route.error_shape for route in ROUTES if path.startswith(route.path)), openai_error)

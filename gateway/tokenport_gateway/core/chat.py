@@ -1,0 +1,65 @@
+"""The pieces of a conversation that the dialects spell alike."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import JsonObject, json_text
+from tokenport_gateway.core.errors import invalid, unsupported
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES = {
+    "system": pb.ROLE_SYSTEM,
+    "developer": pb.ROLE_SYSTEM,
+    "user": pb.ROLE_USER,
+    "assistant": pb.ROLE_ASSISTANT,
+    "tool": pb.ROLE_TOOL,
+}
+ToolMode = Literal["auto", "none", "required"]
+TOOL_MODES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+
+
+class Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | list[Part] | None
+
+
+def content_parts(content: str | Sequence[Part] | None, path: str) -> list[pb.ContentPart]:
+    if isinstance(content, str):
+        return [pb.ContentPart(text=content)]
+    return [text_part(part, f"{path}[{i}]") for i, part in enumerate(content or ())]
+
+
+def text_part(part: Part, path: str) -> pb.ContentPart:
+    if part.type not in _TEXT_TYPES:
+        raise unsupported(path, f"content of type {part.type[:40]!r} is not supported; only text is.")
+    text = part.refusal if part.type == "refusal" else part.text
+    return pb.ContentPart(text=required(text, f"{path}.text"))
+
+
+def tool(name: str, description: str | None, parameters: JsonObject | None, strict: bool | None) -> pb.Tool:
+    schema = "" if parameters is None else json_text(parameters)
+    return pb.Tool(name=name, description=description, parameters=schema, strict=bool(strict))
+
+
+def template_variables(given: JsonObject | None, effort: str | None = None) -> str:
+    """A reasoning effort is a hint: it reaches the template, and one that does not know it ignores it."""
+    hints: JsonObject = {}
+    if effort is not None:
+        hints = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+    variables = hints | (given or {})
+    return json_text(variables) if variables else ""
+
+
+def required(value: str | None, path: str) -> str:
+    """For a field that only some kinds of an object need."""
+    if value is None:
+        raise invalid(path, "this field is required.")
+    return value

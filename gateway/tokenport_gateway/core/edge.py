@@ -1,0 +1,54 @@
+"""What every request passes first: it gets an id, and a web page's origin is checked."""
+
+import re
+import uuid
+from collections.abc import Callable, Sequence
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenport_gateway.core.errors import ApiError, ErrorShape
+from tokenport_gateway.core.routes import error_response
+
+_LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|vscode-(webview|file):.*")
+_ID_HEADERS = ("x-request-id", "request-id")  # Anthropic's SDK reads the second
+
+
+class Edge:
+    """Bodies are read whatever their label, so a page could post without a preflight: CORS alone would not stop it."""
+
+    def __init__(self, app: ASGIApp, origins: Sequence[str], error_shape: Callable[[str], ErrorShape]) -> None:
+        self._app = app
+        self._with_cors = CORSMiddleware(
+            app,
+            allow_origin_regex=".*",  # only allowed origins get this far
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[*_ID_HEADERS, "retry-after"],
+        )
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
+        self._error_shape = error_shape
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        scope["request_id"] = request_id = uuid.uuid4().hex
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                ids = [(name.encode(), request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message.get("headers", ()), *ids]
+            await send(message)
+
+        await self._pick(Headers(scope=scope), scope["path"])(scope, receive, send_with_id)
+
+    def _pick(self, headers: Headers, path: str) -> ASGIApp:
+        if "origin" not in headers:
+            return self._app
+        origin, host = headers["origin"].lower(), headers.get("host", "").lower()
+        own = origin in (f"http://{host}", f"https://{host}")
+        if own or _LOCAL_ORIGIN.fullmatch(origin) or self._origins & {origin, "*"}:
+            return self._with_cors
+        message = f"Requests from the origin {origin!r} are refused. To allow it, start the gateway with --cors-origin."
+        return error_response(ApiError(403, "origin_not_allowed", message), self._error_shape(path))

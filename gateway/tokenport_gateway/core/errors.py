@@ -1,0 +1,60 @@
+"""A failed request, apart from any dialect's way of writing it."""
+
+import logging
+from collections.abc import Callable
+
+import grpc
+
+from tokenport import DeadlineExceededError, InvalidRequestError, ModelNotFoundError, TokenportError, UnavailableError
+from tokenport._errors import from_rpc
+
+_log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    """`param` is the field at fault, as the caller spelled it."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+ErrorShape = Callable[[ApiError], object]
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, "invalid_value", f"{param}: {problem}", param)
+
+
+def unsupported(param: str, problem: str) -> ApiError:
+    return ApiError(400, "unsupported", f"{param}: {problem}", param)
+
+
+def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
+    """Word any failure for the caller. `param` turns a path into the protobuf request into the dialect's name."""
+    if isinstance(error, grpc.RpcError):
+        error = from_rpc(error)
+    match error:
+        case ApiError():
+            return error
+        case ModelNotFoundError():
+            return ApiError(404, "model_not_found", str(error), "model")
+        case InvalidRequestError():
+            status = 413 if error.reason == "REQUEST_TOO_LARGE" else 400
+            return ApiError(status, error.reason.lower(), str(error), param(error.field) or None)
+        case UnavailableError():  # gRPC's own words would show the backend's address
+            return ApiError(503, "unavailable", "No model server is available. Try again shortly.")
+        case DeadlineExceededError():
+            return ApiError(504, "timeout", "The model server took too long.")
+        case TokenportError(reason="INTERNAL"):
+            return ApiError(500, "internal", str(error))
+    _log.error("A request failed.", exc_info=error)
+    return ApiError(500, "internal", "The request failed; the gateway's log has the cause.")
+
+
+def openai_error(error: ApiError) -> dict[str, dict[str, str | None]]:
+    """The shape of every route but Anthropic's."""
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

@@ -1,0 +1,21 @@
+"""Which models are served."""
+
+from collections.abc import Sequence
+
+from tokenport._pool import Pool
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.errors import ApiError
+
+
+async def served_models(pool: Pool) -> Sequence[pb.Model]:
+    return (await pool.pick().ListModels(pb.ListModelsRequest())).models
+
+
+async def find_model(pool: Pool, name: str | None) -> pb.Model:
+    """Without a name, the default model."""
+    models = await served_models(pool)
+    for model in models:
+        if not name or model.name == name:
+            return model
+    names = ", ".join(model.name for model in models)
+    raise ApiError(404, "model_not_found", f"There is no model {name!r}. The served models are: {names}.", "model")

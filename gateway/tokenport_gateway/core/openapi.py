@@ -1,0 +1,32 @@
+"""The description behind /docs, made from the same types that read the bodies."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import msgspec
+from starlette.routing import compile_path
+
+from tokenport_gateway.core.body import JsonObject
+from tokenport_gateway.core.routes import Route
+
+
+def describe(routes: Sequence[Route]) -> JsonObject:
+    bodies = [route.body for route in routes if route.body]
+    references, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(bodies, references, strict=True))
+    paths = {}
+    for route in routes:
+        _, path, variables = compile_path(route.path)
+        operation: JsonObject = {
+            "summary": route.handler.__doc__,
+            "parameters": [
+                {"name": v, "in": "path", "required": True, "schema": {"type": "string"}} for v in variables
+            ],
+            "responses": {"200": {"description": "The answer."}, "default": {"description": "An error."}},
+        }
+        if route.body:
+            content: JsonObject = {"schema": schemas[route.body], "example": route.body.example}
+            operation["requestBody"] = {"required": True, "content": {"application/json": content}}
+        paths[path] = {route.method.lower(): operation}
+    info = {"title": "tokenport", "version": version("tokenport")}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}

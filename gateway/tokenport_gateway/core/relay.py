@@ -1,0 +1,126 @@
+"""Generation calls, whole or relayed as server-sent events."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import grpc
+from starlette.types import Send
+
+from tokenport._pool import Pool
+from tokenport._streams import cut_short
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.errors import ApiError
+
+T = TypeVar("T")
+_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold the events back
+)
+
+
+class Encoder(ABC):
+    """Writes one stream's events in a dialect. `prompt` is a position in the batch. Empty bytes send nothing."""
+
+    @abstractmethod
+    def start(self, accepted: pb.Accepted) -> bytes: ...
+
+    def echo(self, prompt: int, echo: pb.Echo) -> bytes:
+        return b""
+
+    @abstractmethod
+    def delta(self, prompt: int, piece: pb.Choice) -> bytes: ...
+
+    @abstractmethod
+    def end(self, usage: pb.Usage) -> bytes: ...
+
+    @abstractmethod
+    def fail(self, error: ApiError) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """What a handler returns to have its requests answered as one stream."""
+
+    requests: Sequence[pb.GenerateRequest]
+    encoder: Encoder
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Wait for all of the work. The first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def total(usages: Sequence[pb.Usage]) -> pb.Usage:
+    return pb.Usage(**{name: sum(getattr(u, name) for u in usages) for name in pb.Usage.DESCRIPTOR.fields_by_name})
+
+
+class Relay:
+    """One streamed reply. A chunk costs a read, an encoding and a write: no task, queue or timer."""
+
+    def __init__(self, encoder: Encoder, send: Send, explain: Callable[[Exception], ApiError]) -> None:
+        self._encoder = encoder
+        self._send = send
+        self._explain = explain
+        self._quiet = False
+
+    async def run(self, pool: Pool, requests: Sequence[pb.GenerateRequest], ping_seconds: float) -> None:
+        """Raise a refusal while the status can still say so; after that, a failure is the stream's last event."""
+        calls = [pool.pick().GenerateStream(request) for request in requests]
+        try:
+            accepted = await all_of(_accepted(call) for call in calls)
+            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            pings = asyncio.create_task(self._ping(ping_seconds))
+            try:
+                await self._write(self._encoder.start(accepted[0]))
+                usages = await all_of(self._forward(prompt, call) for prompt, call in enumerate(calls))
+                last = self._encoder.end(total(usages))
+            except Exception as error:
+                last = self._encoder.fail(self._explain(error))
+            finally:
+                pings.cancel()
+            await self._send({"type": "http.response.body", "body": last})
+        finally:
+            for call in calls:
+                call.cancel()
+
+    async def _forward(self, prompt: int, call: grpc.aio.UnaryStreamCall) -> pb.Usage:
+        usage = None
+        async for event in call:
+            kind = event.WhichOneof("event")
+            if kind == "delta":
+                await self._write(self._encoder.delta(prompt, event.delta))
+            elif kind == "echo":
+                await self._write(self._encoder.echo(prompt, event.echo))
+            elif kind == "usage":
+                usage = event.usage
+        if usage is None:
+            raise cut_short()
+        return usage
+
+    async def _write(self, data: bytes) -> None:
+        if data:
+            self._quiet = False
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _ping(self, seconds: float) -> None:
+        while True:
+            self._quiet = True
+            await asyncio.sleep(seconds)
+            if self._quiet:
+                await self._write(b": ping\n\n")
+
+
+async def _accepted(call: grpc.aio.UnaryStreamCall) -> pb.Accepted:
+    event = await anext(aiter(call), None)
+    if event is None:
+        raise cut_short()
+    return event.accepted

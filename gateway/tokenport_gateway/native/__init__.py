@@ -1,0 +1,13 @@
+"""The routes that no vendor defines. Where other open servers have them, the spelling is theirs."""
+
+from tokenport_gateway.core.routes import Route
+from tokenport_gateway.native import rerank, status, tokenizer
+
+ROUTES = (
+    Route("/v1/rerank", rerank.rerank, rerank.RerankBody),
+    Route("/tokenize", tokenizer.tokenize, tokenizer.TokenizeBody),
+    Route("/detokenize", tokenizer.detokenize, tokenizer.DetokenizeBody),
+    Route("/tokenizer_info", tokenizer.describe),
+    Route("/health", status.health),
+    Route("/", status.overview),
+)

@@ -1,0 +1,43 @@
+"""/v1/rerank, in the shape that Cohere and Jina share."""
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Body, Int32, JsonObject
+from tokenport_gateway.core.routes import Context
+
+
+class Document(msgspec.Struct):
+    text: str
+
+
+class RerankBody(Body, kw_only=True):
+    query: str
+    documents: list[str | Document]
+    top_n: Int32 | None = None
+    return_documents: bool | None = None
+    truncate: bool | None = None
+
+    example = {"query": "Where is Oslo?", "documents": ["Lima is in Peru.", "Oslo is in Norway."]}
+    refused = {"truncate_prompt_tokens": ()}
+
+
+async def rerank(body: RerankBody, context: Context) -> JsonObject:
+    """Order documents by their relevance to a query."""
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    response = await context.pool.pick().Rerank(
+        pb.RerankRequest(
+            model=body.model, query=body.query, documents=texts, top_n=body.top_n, truncate=bool(body.truncate)
+        )
+    )
+    results = [{"index": result.index, "relevance_score": result.score} for result in response.results]
+    if body.return_documents is not False:
+        for result in results:
+            result["document"] = {"text": texts[result["index"]]}
+    tokens = response.usage.prompt_tokens
+    return {
+        "id": f"rerank-{context.request_id}",
+        "model": response.model,
+        "results": results,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

@@ -1,0 +1,59 @@
+"""/tokenize, /detokenize and /tokenizer_info."""
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Body, Int32, JsonObject
+from tokenport_gateway.core.chat import template_variables
+from tokenport_gateway.core.errors import invalid
+from tokenport_gateway.core.models import find_model
+from tokenport_gateway.core.routes import Context
+from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message, conversation
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: str | list[Message] | None = None
+    tools: list[FunctionTool] | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+    example = {"prompt": "Hello, world"}
+
+    def params(self) -> dict[str, str]:
+        return CHAT_PARAMS
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Int32]
+
+    example = {"tokens": [100, 101]}
+
+    def params(self) -> dict[str, str]:
+        return {r"token_ids(.*)": r"tokens\1"}
+
+
+async def tokenize(body: TokenizeBody, context: Context) -> JsonObject:
+    """Return the token ids of a text, or of a conversation as a chat completion renders it."""
+    if (body.prompt is None) == (body.messages is None):
+        raise invalid("prompt", "give either prompt or messages.")
+    request = pb.TokenizeRequest(model=body.model, prompt=body.prompt, add_special_tokens=body.add_special_tokens)
+    if body.messages is not None:
+        variables, go_on = template_variables(body.chat_template_kwargs), body.continue_final_message
+        chat = conversation(body.messages, body.tools, chat_template_kwargs=variables, continue_final_message=go_on)
+        request.chat.CopyFrom(chat)
+    tokens = list((await context.pool.pick().Tokenize(request)).token_ids)
+    return {"tokens": tokens, "count": len(tokens)}
+
+
+async def detokenize(body: DetokenizeBody, context: Context) -> JsonObject:
+    """Return the text of token ids."""
+    response = await context.pool.pick().Detokenize(pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+    return {"prompt": response.text}
+
+
+async def describe(_: Body, context: Context) -> JsonObject:
+    """Describe the default model's tokenizer."""
+    model = await find_model(context.pool, None)
+    names = ("bos_token", "eos_token", "pad_token", "chat_template")
+    texts = {name: getattr(model.tokenizer, name) or None for name in names}
+    return texts | {"vocab_size": model.tokenizer.vocab_size, "model_max_length": model.context_length}

@@ -1,0 +1,114 @@
+"""/v1/chat/completions."""
+
+from tokenport._results import FINISH_REASONS
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Int32, JsonObject
+from tokenport_gateway.core.chat import ToolMode, template_variables
+from tokenport_gateway.core.errors import unsupported
+from tokenport_gateway.core.relay import Streamed
+from tokenport_gateway.core.routes import Context
+from tokenport_gateway.openai.logprobs import token_entries
+from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message, conversation, tool_choice
+from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
+
+
+class ChatBody(ChoicesBody, kw_only=True):
+    messages: str | list[Message]
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: ToolMode | FunctionTool | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: str | None = None
+
+    example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+    refused = {
+        **ChoicesBody.refused,
+        "audio": (),
+        "documents": ([],),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": ([], ["text"]),
+        "web_search_options": (),
+    }
+
+    def params(self) -> dict[str, str]:
+        return super().params() | CHAT_PARAMS | {"logprobs": "top_logprobs"}
+
+
+async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
+    """Answer a conversation, whole or as a stream."""
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise unsupported("add_generation_prompt", "it can be false only with continue_final_message.")
+    chat = conversation(
+        body.messages,
+        body.tools,
+        parallel_tool_calls=body.parallel_tool_calls,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
+        **tool_choice(body.tool_choice),
+    )
+    scored = bool(body.top_logprobs if body.logprobs is None else body.logprobs)
+    request = body.request(
+        chat=chat, logprobs=(body.top_logprobs or 0) if scored else None, request_id=context.request_id
+    )
+    reply_id = f"chatcmpl-{context.request_id}"
+    if body.stream:
+        return Streamed([request], _Chunks(reply_id, body))
+    response = await context.pool.pick().Generate(request)
+    return envelope(reply_id, "chat.completion", response.accepted) | {
+        "choices": [_whole_choice(choice, scored) for choice in response.choices],
+        "usage": usage_json(response.usage),
+    }
+
+
+def _whole_choice(choice: pb.Choice, scored: bool) -> JsonObject:
+    content = choice.text or (None if choice.tool_calls else "")
+    message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
+    if choice.reasoning:
+        message["reasoning_content"] = message["reasoning"] = choice.reasoning
+    if choice.tool_calls:
+        message["tool_calls"] = [_call(call) for call in choice.tool_calls]
+    return {
+        "index": choice.index,
+        "message": message,
+        "logprobs": _logprobs(choice) if scored else None,
+        "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+    }
+
+
+def _call(call: pb.ToolCallPart) -> JsonObject:
+    if not call.id:  # a later piece of a streamed call
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _logprobs(choice: pb.Choice) -> JsonObject:
+    return {"content": token_entries(choice.logprobs), "refusal": None}
+
+
+class _Chunks(ChunkEncoder):
+    def __init__(self, reply_id: str, body: ChatBody) -> None:
+        super().__init__(reply_id, "chat.completion.chunk", body.stream_options)
+        self._begun: set[int] = set()
+
+    def delta(self, prompt: int, piece: pb.Choice) -> bytes:
+        index, finish = piece.index, FINISH_REASONS.get(piece.finish_reason)
+        delta: JsonObject = {}
+        if index not in self._begun:  # the role waits for the first token, since benchmarks time the first chunk
+            self._begun.add(index)
+            delta = {"role": "assistant", "content": ""}
+        if text := piece.text:
+            delta["content"] = text
+        if reasoning := piece.reasoning:
+            delta["reasoning_content"] = delta["reasoning"] = reasoning
+        if piece.tool_calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
+        logprobs = _logprobs(piece) if piece.logprobs else None
+        if not (delta or finish or logprobs):
+            return b""
+        return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})

@@ -1,0 +1,105 @@
+"""/v1/completions. One call is one prompt, so a batch is fanned out."""
+
+from collections import defaultdict
+from typing import Any
+
+from tokenport._results import FINISH_REASONS
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Int32, JsonObject
+from tokenport_gateway.core.errors import invalid
+from tokenport_gateway.core.relay import Streamed, all_of, total
+from tokenport_gateway.core.routes import Context
+from tokenport_gateway.openai.logprobs import LegacyLogprobs
+from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
+
+_MAX_PROMPTS = 2048
+
+
+class CompletionBody(ChoicesBody, kw_only=True):
+    prompt: str | list[str | Int32 | list[Int32]]
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: Int32 | bool | None = None
+
+    example = {"prompt": "The capital of France is", "max_tokens": 16}
+
+    def params(self) -> dict[str, str]:
+        return super().params() | {r"token_ids.*|input": "prompt"}
+
+
+async def answer(body: CompletionBody, context: Context) -> JsonObject | Streamed:
+    """Continue texts or token ids, whole or as a stream."""
+    logprobs = None if body.logprobs is False else 0 if body.logprobs is True else body.logprobs
+    shared = body.request(suffix=body.suffix, echo=body.echo, logprobs=logprobs)
+    requests = _fan_out(shared, _prompts(body.prompt), context.request_id)
+    reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.n or 1, scored=logprobs is not None)
+    if body.stream:
+        return Streamed(requests, _Chunks(reply_id, body, choices))
+    responses: list[pb.GenerateResponse] = await all_of([context.pool.pick().Generate(each) for each in requests])
+    return envelope(reply_id, "text_completion", responses[0].accepted) | {
+        "choices": [
+            choices.write(prompt, _after_echo(response.echo, choice))
+            for prompt, response in enumerate(responses)
+            for choice in response.choices
+        ],
+        "usage": usage_json(total([response.usage for response in responses])),
+    }
+
+
+def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return [prompt]
+    if any(isinstance(item, int) for item in prompt):
+        raise invalid("prompt", "give a text, a list of token ids, or a list of texts or of such lists.")
+    if len(prompt) > _MAX_PROMPTS:
+        raise invalid("prompt", f"the batch has {len(prompt):,} prompts; the limit is {_MAX_PROMPTS:,}.")
+    return prompt
+
+
+def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], request_id: str) -> list[pb.GenerateRequest]:
+    requests = []
+    for position, prompt in enumerate(prompts):
+        source: JsonObject = {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+        request = pb.GenerateRequest(request_id=f"{request_id}-{position}" if position else request_id, **source)
+        request.MergeFrom(shared)
+        requests.append(request)
+    return requests
+
+
+def _after_echo(echo: pb.Echo, choice: pb.Choice) -> pb.Choice:
+    return pb.Choice(
+        index=choice.index,
+        text=echo.text + choice.text,
+        logprobs=[*echo.logprobs, *choice.logprobs],
+        finish_reason=choice.finish_reason,
+    )
+
+
+class _Choices:
+    """Writes choices, or their pieces, numbered through the whole batch."""
+
+    def __init__(self, n: int, scored: bool) -> None:
+        self.n = n
+        self._logprobs: defaultdict[int, LegacyLogprobs] | None = defaultdict(LegacyLogprobs) if scored else None
+
+    def write(self, prompt: int, choice: pb.Choice) -> JsonObject:
+        index = prompt * self.n + choice.index
+        return {
+            "index": index,
+            "text": choice.text,
+            "logprobs": None if self._logprobs is None else self._logprobs[index].columns(choice.logprobs),
+            "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+        }
+
+
+class _Chunks(ChunkEncoder):
+    def __init__(self, reply_id: str, body: CompletionBody, choices: _Choices) -> None:
+        super().__init__(reply_id, "text_completion", body.stream_options)
+        self._choices = choices
+
+    def echo(self, prompt: int, echo: pb.Echo) -> bytes:
+        return b"".join(self.delta(prompt, _after_echo(echo, pb.Choice(index=i))) for i in range(self._choices.n))
+
+    def delta(self, prompt: int, piece: pb.Choice) -> bytes:
+        # A token whose text is held back still makes a chunk: load tools time the chunks.
+        return self.chunk(self._choices.write(prompt, piece))

@@ -1,0 +1,56 @@
+"""Logprobs in OpenAI's two shapes."""
+
+import codecs
+from collections.abc import Iterable
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import JsonObject
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def token_entries(entries: Iterable[pb.TokenLogprob]) -> list[JsonObject]:
+    """The shape of chat completions."""
+    return [_entry(entry) | {"top_logprobs": [_entry(other) for other in entry.alternatives]} for entry in entries]
+
+
+class LegacyLogprobs:
+    """The shape of completions, for one choice. Offsets count the characters of its text, across chunks."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def columns(self, entries: Iterable[pb.TokenLogprob]) -> JsonObject:
+        columns: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in entries:
+            scored = entry.HasField("logprob")
+            columns["tokens"].append(_spell(entry.token))
+            columns["token_logprobs"].append(_finite(entry) if scored else None)
+            columns["top_logprobs"].append(_likeliest(entry) if scored else None)
+            columns["text_offset"].append(self._offset)
+            self._offset += len(self._decoder.decode(entry.token))
+        return columns
+
+
+def _likeliest(entry: pb.TokenLogprob) -> dict[str, float]:
+    """The alternatives, and the token itself. Of two tokens that are spelled alike, the likelier stays."""
+    likeliest: dict[str, float] = {}
+    for each in (*entry.alternatives, entry):
+        likeliest.setdefault(_spell(each.token), _finite(each))
+    return likeliest
+
+
+def _entry(entry: pb.TokenLogprob) -> JsonObject:
+    return {"token": _spell(entry.token), "logprob": _finite(entry), "bytes": list(entry.token)}
+
+
+def _finite(entry: pb.TokenLogprob) -> float:
+    return max(_IMPOSSIBLE, entry.logprob)
+
+
+def _spell(token: bytes) -> str:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:  # part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,100 @@
+"""OpenAI's messages and tools, as a protobuf chat."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import JsonObject, json_text
+from tokenport_gateway.core.chat import ROLES, TOOL_MODES, Content, Role, ToolMode, content_parts, tool
+from tokenport_gateway.core.errors import invalid, unsupported
+
+# Paths into a protobuf chat, and what OpenAI's request calls them.
+CHAT_PARAMS = {
+    r"chat|input": "messages",
+    r"chat\.tool_name": "tool_choice",
+    r"chat\.(tools\[\d+\]|messages.*tool_calls\[\d+\])\.(name|arguments|parameters|strict)": r"\1.function.\2",
+    r"chat\.(.*)": r"\1",
+}
+
+
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class ToolCall(msgspec.Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: Role
+    content: Content = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    audio: Any = None
+    images: Any = None
+    function_call: Any = None
+
+
+class Function(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(msgspec.Struct):
+    type: str | None = None
+    function: Function | None = None
+
+
+def conversation(messages: str | Sequence[Message], tools: Sequence[FunctionTool] | None, **fields: Any) -> pb.Chat:
+    turns = [Message("user", messages)] if isinstance(messages, str) else messages
+    functions = [_function(each, f"tools[{i}]") for i, each in enumerate(tools or ())]
+    return pb.Chat(
+        messages=[_message(turn, f"messages[{i}]") for i, turn in enumerate(turns)],
+        tools=[tool(f.name, f.description, f.parameters, f.strict) for f in functions],
+        **fields,
+    )
+
+
+def tool_choice(choice: ToolMode | FunctionTool | None) -> JsonObject:
+    """The fields of a protobuf chat that say whether to call."""
+    if isinstance(choice, FunctionTool):
+        return {"tool_choice": pb.TOOL_CHOICE_NAMED, "tool_name": _function(choice, "tool_choice").name}
+    return {"tool_choice": TOOL_MODES[choice]} if choice else {}
+
+
+def _function(given: FunctionTool, path: str) -> Function:
+    if given.type not in (None, "function"):
+        raise unsupported(f"{path}.type", f"only 'function' is supported, not {given.type!r}.")
+    if given.function is None:
+        raise invalid(f"{path}.function", "this field is required.")
+    return given.function
+
+
+def _message(message: Message, path: str) -> pb.Message:
+    for name in ("audio", "images", "function_call"):
+        if getattr(message, name):
+            raise unsupported(f"{path}.{name}", "a message may hold only text and tool_calls.")
+    return pb.Message(
+        role=ROLES[message.role],
+        content=content_parts(message.refusal if message.content is None else message.content, f"{path}.content"),
+        name=message.name,
+        tool_calls=[_call(call) for call in message.tool_calls or ()],
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning_content or message.reasoning,
+    )
+
+
+def _call(call: ToolCall) -> pb.ToolCall:
+    arguments = call.function.arguments or "{}"
+    text = arguments if isinstance(arguments, str) else json_text(arguments)
+    return pb.ToolCall(id=call.id, name=call.function.name, arguments=text)

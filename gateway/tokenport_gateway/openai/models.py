@@ -1,0 +1,28 @@
+"""/v1/models."""
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Body, JsonObject
+from tokenport_gateway.core.models import find_model, served_models
+from tokenport_gateway.core.routes import Context
+
+
+async def list_all(_: Body, context: Context) -> JsonObject:
+    """List the served models, the default one first."""
+    return {"object": "list", "data": [_describe(model) for model in await served_models(context.pool)]}
+
+
+async def look_up(body: Body, context: Context) -> JsonObject:
+    """Describe one model. Its id may hold slashes."""
+    if not (name := context.path_params["model"]):
+        return await list_all(body, context)
+    return _describe(await find_model(context.pool, name))
+
+
+def _describe(model: pb.Model) -> JsonObject:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "tokenport",
+        "max_model_len": model.context_length,
+    }

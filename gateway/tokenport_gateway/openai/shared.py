@@ -1,0 +1,101 @@
+"""What chat completions and completions have in common, in the request and in the reply."""
+
+import time
+from typing import Any, Literal
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Int32, JsonObject
+from tokenport_gateway.core.errors import ApiError, invalid, openai_error, unsupported
+from tokenport_gateway.core.relay import Encoder
+from tokenport_gateway.core.sampling import ANY_OBJECT, SamplingBody, schema_format
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonObject | None = None
+    schema: JsonObject | None = None
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(SamplingBody, kw_only=True):
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    n: Int32 | None = None
+    best_of: Int32 | None = None
+    stop: str | list[str] | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+
+    def request(self, **fields: Any) -> pb.GenerateRequest:
+        if self.best_of is not None and self.best_of > max(self.n or 1, 1):
+            raise unsupported("best_of", "it cannot be more than n. Ask for more choices, and pick by their logprobs.")
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return super().request(max_tokens=limit, n=self.n, stop=[stop for stop in stops if stop], **fields)
+
+    def formats(self) -> dict[str, pb.OutputFormat]:
+        formats, asked = super().formats(), self.response_format
+        if asked is None or asked.type == "text":
+            return formats
+        # OpenAI wraps the schema. llama.cpp's older clients put it beside the type, or beside `response_format`.
+        wrapper = asked.json_schema or {}
+        wrapped = asked.type == "json_schema" or "schema" in wrapper
+        schema = asked.schema if asked.json_schema is None else wrapper.get("schema") if wrapped else wrapper
+        if schema is None and asked.type == "json_object":
+            return formats or {"response_format": schema_format(ANY_OBJECT)}
+        if not isinstance(schema, dict):
+            raise invalid("response_format.json_schema.schema", "give a JSON Schema, as an object.")
+        return {"response_format": schema_format(schema, wrapper.get("strict"))} | formats
+
+    def params(self) -> dict[str, str]:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return super().params() | {"max_tokens": limit}
+
+
+def envelope(reply_id: str, kind: str, accepted: pb.Accepted) -> JsonObject:
+    return {
+        "id": reply_id,
+        "object": kind,
+        "created": int(time.time()),
+        "model": accepted.model,
+        "system_fingerprint": accepted.fingerprint,
+    }
+
+
+def usage_json(usage: pb.Usage) -> JsonObject:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+class ChunkEncoder(Encoder):
+    """The frames around a stream's choices."""
+
+    def __init__(self, reply_id: str, kind: str, options: StreamOptions | None) -> None:
+        self._id = reply_id
+        self._kind = kind
+        self._include_usage = bool(options and options.include_usage)
+
+    def start(self, accepted: pb.Accepted) -> bytes:
+        # Every chunk begins alike, so that part is encoded once, with its closing brace left off.
+        self._opening = b"data: " + msgspec.json.encode(envelope(self._id, self._kind, accepted))[:-1]
+        return b""
+
+    def chunk(self, choice: JsonObject) -> bytes:
+        return b'%b,"choices":[%b]}\n\n' % (self._opening, msgspec.json.encode(choice))
+
+    def end(self, usage: pb.Usage) -> bytes:
+        counts = b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, msgspec.json.encode(usage_json(usage)))
+        return (counts if self._include_usage else b"") + b"data: [DONE]\n\n"
+
+    def fail(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(openai_error(error))

@@ -1,0 +1,61 @@
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from tests.gateway.scripted import Http, running_backend, running_gateway
+from tokenport_cli.gateway import gateway
+
+
+def wait_for_health(api, status):
+    deadline = time.monotonic() + 10
+    while api.get("/health").status != status:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_the_command_waits_for_a_backend_and_ends_with_its_stdin():
+    with running_backend() as gone:
+        address = gone.address
+    command = [sys.executable, "-m", "tokenport_cli", "gateway", "--backend", address, "--port=0", "--exit-with-stdin"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        api = Http(process.stdout.readline().removeprefix("Gateway listening on ").strip())
+        for reply in (api.get("/health"), api.get("/v1/models"), api.chat(stream=True)):
+            assert (reply.refusal, reply.headers["retry-after"]) == ((503, "unavailable", None), "1")
+        with running_backend(address):
+            wait_for_health(api, 200)
+            assert api.chat().status == 200
+        wait_for_health(api, 503)
+        process.stdin.close()
+        assert process.wait(10) == 0
+
+
+def test_calls_take_turns_among_the_backends_that_are_ready():
+    with running_backend() as a, running_backend() as b, running_backend() as loading:
+        loading.set_ready(False)
+        with running_gateway(a.address, loading.address, b.address) as api:
+            assert [api.chat().status for _ in range(4)] == [200] * 4
+            assert [len(backend.requests) for backend in (a, b, loading)] == [2, 2, 0]
+            a.set_ready(False)
+            b.set_ready(False)
+            wait_for_health(api, 503)
+            loading.set_ready(True)
+            wait_for_health(api, 200)
+
+
+def test_a_taken_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = CliRunner().invoke(gateway, ["--port", str(port)])
+    assert result.exit_code == 1
+    (line,) = result.output.splitlines()
+    assert f"Cannot listen on 127.0.0.1:{port}" in line
+
+
+@pytest.mark.parametrize("address", ["localhost", "http://localhost:50051", "localhost:99999"])
+def test_a_backend_must_be_a_host_and_a_port(address):
+    result = CliRunner().invoke(gateway, ["--backend", address])
+    assert (result.exit_code, "is not HOST:PORT" in result.output) == (2, True)
