@@ -1,0 +1,67 @@
+import json
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+
+from tests.gateway.scripted import CRASH, HELLO, VANISH, Failure, running_backend, running_gateway
+from tokenport_cli.bench import bench
+from tokenport_cli.load import Percentiles
+from tokenport_cli.load.report import summarize
+from tokenport_cli.load.workload import Received
+
+
+@pytest.fixture(scope="module", params=["http", "grpc"])
+def servers(request):
+    with running_backend() as backend:
+        if request.param == "grpc":
+            yield backend, f"grpc://{backend.address}"
+        else:
+            with running_gateway(backend.address) as api:
+                yield backend, api.url
+
+
+@pytest.fixture
+def backend(servers):
+    servers[0].reset()
+    return servers[0]
+
+
+def run(url, *flags):
+    return CliRunner().invoke(bench, [url, *flags])
+
+
+def test_tokens_are_counted_from_usage_over_fresh_prompts(servers, backend):
+    result = run(servers[1], "--streams=2", "--requests=5", "--extra-body", '{"top_k": 7}', "--json")
+    (report,) = json.loads(result.stdout)
+    assert (result.exit_code, report["completed"], report["output_tokens"]) == (0, 5, 15)  # in only 10 chunks
+    assert report["tokens_per_second"] == pytest.approx(15 / report["seconds"])
+    assert len({tuple(request.token_ids.ids) for request in backend.requests}) == 5
+    sent = {(len(r.token_ids.ids), r.max_tokens, r.temperature, r.ignore_eos, r.top_k) for r in backend.requests}
+    assert sent == {(128, 128, 1, True, 7)}
+
+
+def test_the_table_has_a_row_for_each_run(servers, backend):
+    heading, *rows = run(servers[1]).stdout.splitlines()
+    assert "tokens/s" in heading
+    assert [row.split()[:3] for row in rows] == [["1", "4", "0"], ["16", "64", "0"]]
+
+
+@pytest.mark.parametrize("ending", [CRASH, VANISH, None])
+def test_a_failed_request_is_reported_and_gives_no_tokens(servers, backend, ending):
+    backend.script, backend.refuse = [HELLO[0], ending], lambda _: None if ending else Failure()
+    result = run(servers[1], "--streams=1", "--requests=2", "--json")
+    (report,) = json.loads(result.stdout)
+    assert (result.exit_code, report["failed"], report["output_tokens"]) == (1, 2, 0)
+    assert "2 failed: " in result.stderr
+
+
+def test_percentiles_are_of_the_measured_times():
+    answers = [(10.0, Received([10.0 + i, 10.5 + i, 10.5 + 2 * i], 3)) for i in range(1, 101)]
+    report = summarize(1, 2.0, answers, Counter())
+    assert (report.first_token_ms, report.inter_token_ms) == (Percentiles(50_000, 99_000), Percentiles(500, 98_000))
+
+
+def test_a_bad_url_or_extra_body_is_explained():
+    assert "must begin with http://" in run("localhost:8000").stderr
+    assert "give a JSON object" in run("http://localhost", "--extra-body", "[]").stderr
