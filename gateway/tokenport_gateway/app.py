@@ -10,13 +10,13 @@ from starlette.routing import Route as AsgiRoute
 from starlette.types import ASGIApp
 
 from tokenport._pool import Pool
-from tokenport_gateway import native, openai
+from tokenport_gateway import anthropic, native, openai, responses
 from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
 from tokenport_gateway.core.openapi import describe
 from tokenport_gateway.core.routes import Endpoint, error_response
 
-ROUTES = (*openai.ROUTES, *native.ROUTES)
+ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
 
 def create_app(backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float) -> ASGIApp:

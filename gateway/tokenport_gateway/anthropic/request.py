@@ -1,0 +1,159 @@
+"""A Messages request, as a protobuf one."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.body import Int32, JsonObject, json_text
+from tokenport_gateway.core.chat import (
+    ROLES,
+    TOOL_MODES,
+    Content,
+    Part,
+    content_parts,
+    required,
+    template_variables,
+    text_part,
+    tool,
+)
+from tokenport_gateway.core.errors import unsupported
+from tokenport_gateway.core.sampling import SamplingBody, schema_format
+
+_TOOL_MODES = {**TOOL_MODES, "any": pb.TOOL_CHOICE_REQUIRED, "tool": pb.TOOL_CHOICE_NAMED}
+
+
+class ContentBlock(Part):
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: JsonObject | None = None
+    tool_use_id: str | None = None
+    content: Content = None
+    is_error: bool | None = None
+
+
+class Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class MessagesTool(msgspec.Struct):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    strict: bool | None = None
+
+
+class MessagesToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(msgspec.Struct):
+    type: str
+    budget_tokens: Int32 | None = None
+
+
+class SchemaFormat(msgspec.Struct):
+    schema: JsonObject
+
+
+class OutputConfig(msgspec.Struct):
+    format: SchemaFormat | None = None
+    effort: str | None = None
+
+
+class MessagesBody(SamplingBody, kw_only=True):
+    messages: list[Turn]
+    system: Content = None
+    max_tokens: Int32 | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: SchemaFormat | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+    example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
+    refused = {**SamplingBody.refused, "mcp_servers": ([],)}
+
+    def formats(self) -> dict[str, pb.OutputFormat]:
+        asked = {
+            "output_config.format": self.output_config.format if self.output_config else None,
+            "output_format": self.output_format,
+        }
+        return {name: schema_format(form.schema) for name, form in asked.items() if form} | super().formats()
+
+    def params(self) -> dict[str, str]:
+        budget = {"thinking_budget": "thinking.budget_tokens"} if self.thinking else {}
+        return {
+            **super().params(),
+            **budget,
+            r"stop(\[.*)?": r"stop_sequences\1",
+            r"chat|input|chat\.messages.*|chat\.continue_final_message": "messages",  # turns are numbered differently
+            r"chat\.tool_name": "tool_choice",
+            r"chat\.(tools\[\d+\])\.parameters": r"\1.input_schema",
+            r"chat\.(.*)": r"\1",
+        }
+
+
+def generation(body: MessagesBody, request_id: str) -> pb.GenerateRequest:
+    return body.request(
+        chat=conversation(body),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
+        request_id=request_id,
+    )
+
+
+def conversation(body: MessagesBody) -> pb.Chat:
+    turns = [pb.Message(role=pb.ROLE_SYSTEM, content=content_parts(body.system, "system"))] if body.system else []
+    turns += [message for i, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{i}].content")]
+    variables = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
+    effort = body.output_config.effort if body.output_config else None
+    chat = pb.Chat(
+        messages=turns,
+        continue_final_message=bool(turns) and turns[-1].role == pb.ROLE_ASSISTANT and not turns[-1].tool_calls,
+        tools=[_tool(given, f"tools[{i}]") for i, given in enumerate(body.tools or ())],
+        chat_template_kwargs=template_variables(variables | (body.chat_template_kwargs or {}), effort),
+    )
+    if choice := body.tool_choice:
+        chat.tool_choice = _TOOL_MODES[choice.type]
+        if choice.type == "tool":
+            chat.tool_name = required(choice.name, "tool_choice.name")
+        if choice.disable_parallel_tool_use:
+            chat.parallel_tool_calls = False
+    return chat
+
+
+def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
+    """Tools' results travel inside the user's turn, and are turns of their own before it."""
+    blocks = [ContentBlock(text=turn.content)] if isinstance(turn.content, str) else turn.content
+    rest = pb.Message(role=ROLES[turn.role])
+    for i, block in enumerate(blocks):
+        match block.type:
+            case "tool_result":
+                result = content_parts(block.content, f"{path}[{i}].content")
+                label = [pb.ContentPart(text="Error:")] if block.is_error else []
+                yield pb.Message(role=pb.ROLE_TOOL, tool_call_id=block.tool_use_id, content=[*label, *result])
+            case "tool_use":
+                name = required(block.name, f"{path}[{i}].name")
+                rest.tool_calls.add(id=block.id, name=name, arguments=json_text(block.input or {}))
+            case "thinking" | "redacted_thinking":
+                rest.reasoning += block.thinking or ""
+            case _:
+                rest.content.append(text_part(block, f"{path}[{i}]"))
+    if not blocks or any(block.type != "tool_result" for block in blocks):
+        yield rest
+
+
+def _tool(given: MessagesTool, path: str) -> pb.Tool:
+    if given.type not in (None, "custom"):
+        raise unsupported(f"{path}.type", f"only tools with an input_schema are supported, not {given.type!r}.")
+    return tool(given.name, given.description, given.input_schema, given.strict)

@@ -1,0 +1,138 @@
+"""A response object, and the events that build it."""
+
+import time
+from typing import Any
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.blocks import Block, BlockEncoder, blocks_of, named_event
+from tokenport_gateway.core.body import JsonObject
+from tokenport_gateway.core.errors import ApiError, openai_error
+from tokenport_gateway.responses.request import ResponsesBody
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class ResponseWriter(BlockEncoder):
+    def __init__(self, body: ResponsesBody, request_id: str) -> None:
+        super().__init__()
+        self._request_id = request_id
+        self._sequence_number = -1
+        self._response: JsonObject = {
+            "id": f"resp_{request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata or {},
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "previous_response_id": None,
+            "reasoning": body.reasoning,
+            "store": False,
+            "temperature": body.temperature,
+            "text": {"format": body.text_format},
+            "tool_choice": body.tool_choice or "auto",
+            "tools": body.tools or [],
+            "top_p": body.top_p,
+            "truncation": "disabled",
+        }
+
+    def whole(self, response: pb.GenerateResponse) -> JsonObject:
+        self.ending = response.choices[0]
+        self.blocks = blocks_of(self.ending)
+        return self._finished(response.usage) | {"model": response.accepted.model}
+
+    def start(self, accepted: pb.Accepted) -> bytes:
+        self._response["model"] = accepted.model
+        return self._event("created", response=self._response) + self._event("in_progress", response=self._response)
+
+    def open(self, block: Block) -> bytes:
+        events = self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
+        if block.kind != "call":
+            events += self._within(block, "content_part.added", part=_part(block))
+        return events
+
+    def grow(self, block: Block, text: str) -> bytes:
+        scores: JsonObject = {"logprobs": []} if block.kind == "text" else {}
+        return self._within(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **scores)
+
+    def close(self, block: Block) -> bytes:
+        done = f"{_EVENT_NAMES[block.kind]}.done"
+        if block.kind == "call":
+            events = self._within(block, done, name=block.name, arguments=block.text)
+        else:
+            scores: JsonObject = {"logprobs": []} if block.kind == "text" else {}
+            events = self._within(block, done, text=block.text, **scores)
+            events += self._within(block, "content_part.done", part=_part(block))
+        item = self._item(block, self._status(block))
+        return events + self._event("output_item.done", output_index=block.index, item=item)
+
+    def end(self, usage: pb.Usage) -> bytes:
+        response = self._finished(usage)
+        return self._event(response["status"], response=response)
+
+    def fail(self, error: ApiError) -> bytes:
+        # Some parsers read the fields flat, and others under `error`.
+        nested = openai_error(error)
+        events = self._numbered({**nested["error"], **nested, "type": "error"})
+        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return events + self._event("failed", response=self._response | failure)
+
+    def _finished(self, usage: pb.Usage) -> JsonObject:
+        status = self._status(self.blocks[-1])
+        return self._response | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(block, self._status(block)) for block in self.blocks],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+    def _status(self, block: Block) -> str:
+        cut = self.ending.finish_reason == pb.FINISH_REASON_LENGTH and block is self.blocks[-1]
+        return "incomplete" if cut else "completed"
+
+    def _item(self, block: Block, status: str) -> JsonObject:
+        item: JsonObject = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": block.text,
+            }
+        item["content"] = [] if status == "in_progress" else [_part(block)]
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant"}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._request_id}{block.index}"
+
+    def _within(self, block: Block, kind: str, **fields: Any) -> bytes:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return self._numbered({"type": f"response.{kind}", **fields})
+
+    def _numbered(self, event: JsonObject) -> bytes:
+        event["sequence_number"] = self._sequence_number = self._sequence_number + 1
+        return named_event(event)
+
+
+def _part(block: Block) -> JsonObject:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
