@@ -3,12 +3,13 @@
 import copy
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.errors import StartupError
 from tokenport_server.models.hardware import format_bytes, free_memory, is_out_of_memory
@@ -78,7 +79,10 @@ class Checkpoint:
                 f"The architecture {kind!r} is unknown to transformers {transformers.__version__}. "
                 "A newer transformers may have it."
             )
-        config = transformers.CONFIG_MAPPING[kind].from_dict(fields, name_or_path=self._path)
+        # transformers reads a config only from a file, and refuses one that an editor gave a byte order mark.
+        with TemporaryDirectory() as folder:
+            Path(folder, file.name).write_text(json.dumps(fields))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise StartupError(f"The architecture {kind!r} is not supported: serve a decoder-only language model.")
         return config
@@ -102,6 +106,7 @@ class Checkpoint:
             model, report = AutoModelForCausalLM.from_pretrained(
                 self._path,
                 device_map=None if device.type == "cpu" else device,
+                generation_config=GenerationConfig(),  # the engine has no use for the folder's
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # they are named below
                 **self._settings(dtype),

@@ -1,6 +1,5 @@
 """From an operator's options to a runner that is ready for its first step."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -76,7 +75,6 @@ def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Ca
     )
     context = choose_context(options.context_length, checkpoint.max_positions)
     verified = load_verified(checkpoint, options, device, threads)
-    gc.collect()  # what is left of a fused model's source, before free memory is measured
     model = verified.model
     capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
     if not isinstance(model, OwnCacheModel):

@@ -46,9 +46,12 @@ def can_fuse(config: PreTrainedConfig) -> bool:
 
 
 def take_weights(model: Any) -> DecoderWeights:
-    """The weights of a model that `can_fuse`. Reading their layers empties the model."""
+    """The weights of a model that `can_fuse`. Reading their layers empties the model.
+
+    On a CPU some are views of the checkpoint's file, which stays mapped while any view lives.
+    """
     config, body = model.config, model.model
-    embedding = _own(body.embed_tokens.weight)
+    embedding = body.embed_tokens.weight.detach()
     tied = model.lm_head.weight is body.embed_tokens.weight
     return DecoderWeights(
         shape=DecoderShape(
@@ -63,8 +66,8 @@ def take_weights(model: Any) -> DecoderWeights:
         ),
         embedding=embedding,
         layers=_take_layers(body.layers),
-        final_norm=_own(body.norm.weight),
-        head=embedding if tied else _own(model.lm_head.weight),
+        final_norm=body.norm.weight.detach(),
+        head=embedding if tied else model.lm_head.weight.detach(),
         rope_frequencies=body.rotary_emb.inv_freq.float(),
         rope_scale=float(body.rotary_emb.attention_scaling),
     )
@@ -79,12 +82,12 @@ def _read_layer(layer: Any) -> LayerWeights:
     attention, mlp = layer.self_attn, layer.mlp
     norms_heads = hasattr(attention, "q_norm")
     return LayerWeights(
-        attention_norm=_own(layer.input_layernorm.weight),
+        attention_norm=layer.input_layernorm.weight.detach(),
         qkv=_join(attention.q_proj, attention.k_proj, attention.v_proj),
-        query_norm=_own(attention.q_norm.weight) if norms_heads else None,
-        key_norm=_own(attention.k_norm.weight) if norms_heads else None,
+        query_norm=attention.q_norm.weight.detach() if norms_heads else None,
+        key_norm=attention.k_norm.weight.detach() if norms_heads else None,
         out=_join(attention.o_proj),
-        mlp_norm=_own(layer.post_attention_layernorm.weight),
+        mlp_norm=layer.post_attention_layernorm.weight.detach(),
         gate_up=_join(mlp.gate_proj, mlp.up_proj),
         down=_join(mlp.down_proj),
     )
@@ -94,8 +97,3 @@ def _join(*parts: nn.Linear) -> Linear:
     weight = torch.cat([part.weight.detach() for part in parts])
     bias = None if parts[0].bias is None else torch.cat([part.bias.detach() for part in parts])
     return Linear(weight, bias)
-
-
-def _own(weight: torch.Tensor) -> torch.Tensor:
-    """On a CPU a weight is a view of the checkpoint's file, and one view keeps all of that file mapped."""
-    return weight.detach().clone() if weight.is_cpu else weight.detach()

@@ -1,0 +1,40 @@
+import pytest
+
+from tokenport_server.errors import StartupError
+from tokenport_server.models.contract import Capacity
+from tokenport_server.options import EngineOptions
+from tokenport_server.runners.capacity import plan_capacity
+
+GIB = 2**30
+TOKEN = 2**17  # Llama 3 8B's bytes of KV: 8,192 tokens take 1 GiB
+
+
+def plan(context, free, gpu=False, **options):
+    return plan_capacity(EngineOptions(path="", **options), context, TOKEN, free, gpu=gpu)
+
+
+def test_a_cpu_gets_one_context(caplog):
+    assert plan(8190, 64 * GIB) == Capacity(blocks=256, context_length=8190, sequences=64, rows=256)
+    assert not caplog.text
+
+
+def test_a_context_is_lowered_to_a_quarter_of_a_cpus_memory(caplog):
+    assert plan(131072, 4 * GIB).context_length == 8192
+    assert "from 131,072 to 8,192" in caplog.text
+
+
+def test_a_gpu_gets_most_of_its_memory():
+    assert plan(8192, 60 * GIB, gpu=True) == Capacity(blocks=54 * 256, context_length=8192, sequences=256, rows=8192)
+
+
+def test_a_gpu_gets_no_more_than_a_full_batch_could_use():
+    assert plan(8192, 60 * GIB, gpu=True, max_sequences=4).blocks == 4 * 256
+
+
+def test_a_given_size_is_kept():
+    assert plan(1024, 4 * GIB, kv_cache_bytes=2 * GIB).blocks == 512
+
+
+def test_a_cache_of_no_blocks_is_refused():
+    with pytest.raises(StartupError, match=r"at least 4\.00 MiB"):
+        plan(1024, 4 * GIB, kv_cache_bytes=TOKEN)

@@ -1,0 +1,46 @@
+"""Trained models give transformers' float32 logprobs, and the check at load tells rounding from faults."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.runners.driving import own_logprobs, served_logprobs, start
+from tokenport_server.models.fused.extract import take_weights
+from tokenport_server.runners import ways
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The harbour was quiet when the last ferry came in. A few passengers stepped onto the pier, pulled their coats "
+    "tight and walked up the hill towards the town, where the bakery had already closed. The captain stayed behind to "
+    "write the log: wind from the west, 14 knots, light rain, nothing else to report. Then he locked the cabin, "
+    "checked the ropes twice and followed them home."
+)
+
+
+def folder_of(name):
+    return snapshot_download(name, allow_patterns=["config.json", "*token*.json", "model.safetensors"])
+
+
+@pytest.mark.parametrize(("name", "way"), [(SMOLLM, "fused"), ("distilbert/distilgpt2", "paged")])
+def test_prompt_logprobs_are_those_of_transformers(name, way):
+    folder = folder_of(name)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = [tokenizer.encode(TEXT)]
+    expected = own_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), texts)
+    started = start(folder, vocab=len(tokenizer), context_length=256)
+    assert started.info.runner == way
+    assert (served_logprobs(started, texts, prefill=(40, 30)) - expected).abs().mean() < 0.08
+
+
+def test_the_check_refuses_a_wrong_rope_and_passes_bfloat16_rounding(monkeypatch, caplog):
+    def with_another_base(source):
+        weights = take_weights(source)
+        return replace(weights, rope_frequencies=weights.rope_frequencies**0.8)
+
+    monkeypatch.setattr(ways, "take_weights", with_another_base)
+    info = start(folder_of(SMOLLM), dtype="bfloat16", context_length=256).info
+    assert (info.runner, info.dtype) == ("paged", "bfloat16")
+    assert "logits differ" in caplog.text
