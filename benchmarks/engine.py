@@ -4,7 +4,8 @@
     python benchmarks/engine.py benchmarks/configs/llama-3.1-8b --random-weights --streams 256 --input 512 --output 256
 
 The rate counts output tokens, and the time includes the prompts. The limit of a step is the larger of its bytes
-over the memory's bandwidth and its FLOPs over the matrix rate, both measured in the same run.
+over the memory's bandwidth and its FLOPs over the matrix rate, both measured in the same run. They are torch's
+rates: on a CPU the fused kernels can multiply faster than torch, so there the share of a batch is overstated.
 """
 
 import argparse
@@ -13,13 +14,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tokenport_server.checkpoint import locate
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.engine.scheduler import Limits
@@ -125,7 +125,7 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a folder, or the hub id of a model that is already downloaded")
+    parser.add_argument("model", help="a folder or a hub id")
     parser.add_argument("--random-weights", action="store_true", help="the folder needs only a config.json")
     parser.add_argument("--streams", type=positive, nargs="+", default=[1, 16], help="one workload for each")
     parser.add_argument("--input", type=positive, default=128, help="tokens in each prompt")
@@ -142,7 +142,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    path = args.model if Path(args.model).is_dir() else snapshot_download(args.model, local_files_only=True)
+    path = str(locate(args.model))
     shape = read_shape(path)
     options = EngineOptions(
         path=path,
@@ -155,10 +155,7 @@ def main() -> None:
         runner=args.runner,
         random_weights=args.random_weights,
     )
-    try:
-        started = start_runner(options, lambda: Vocabulary(shape.vocabulary))
-    except StartupError as error:
-        raise SystemExit(str(error)) from None
+    started = start_runner(options, lambda: Vocabulary(shape.vocabulary))
     capacity, info = started.capacity, started.info
     if args.input + args.output > info.context_length:
         raise SystemExit(
@@ -189,4 +186,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except StartupError as error:
+        raise SystemExit(str(error)) from None

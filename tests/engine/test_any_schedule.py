@@ -73,6 +73,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(limits, scrip
     assert not runner.known
     for step in runner.steps:
         assert len(step) <= limits.sequences
+        assert all(chunk.logit_rows <= chunk.end - chunk.start for chunk in step)
         assert sum(chunk.end - chunk.start for chunk in step) <= limits.rows
     for request_id, (request, _, _) in enumerate(script):
         broken = max(request.prompt) >= RAISES

@@ -58,7 +58,7 @@ def test_new_blocks_are_handed_out_in_ascending_order():
     engine.add(0, request([1] * 70, max_tokens=2))
     engine.add(1, request([2] * 40, max_tokens=2))
     engine.step()
-    assert [chunk.sequence.blocks for chunk in runner.steps[0]] == [[0, 1, 2], [3, 4]]
+    assert [list(chunk.sequence.blocks) for chunk in runner.steps[0]] == [[0, 1, 2], [3, 4]]
 
 
 def test_more_choices_than_fit_a_step_compute_their_prompt_once():

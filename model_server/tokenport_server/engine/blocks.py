@@ -55,7 +55,7 @@ class BlockPool:
         for block in hits:
             self._holders[block] += 1
             self._free.pop(block, None)
-        sequence.blocks = hits
+        sequence.blocks.extend(hits)
         sequence.computed = len(hits) * BLOCK_SIZE
         return self.grow(sequence)
 
@@ -92,7 +92,7 @@ class BlockPool:
                 self._free[block] = None
                 if block not in self._digests:
                     self._free.move_to_end(block, last=False)
-        sequence.blocks = []
+        del sequence.blocks[:]
         sequence.computed = 0
 
     def _forget(self, block: int) -> None:

@@ -1,5 +1,7 @@
 """What an engine remembers of a request and of each of its choices."""
 
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 
 from tokenport_server.engine.messages import Score, TokenRequest
@@ -14,7 +16,8 @@ class Sequence:
     choice: int
     tokens: list[int]  # the prompt, then what has been made; only ever appended to
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)  # may reach past `computed`
+    # May reach past `computed`. Each step copies all of them, which numpy does far faster from an array.
+    blocks: MutableSequence[int] = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of its first full blocks
 
     @property

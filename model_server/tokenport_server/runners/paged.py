@@ -1,7 +1,6 @@
 """Runs planned steps on a model whose KV cache is paged."""
 
 from collections.abc import Mapping
-from itertools import chain
 
 import numpy as np
 import torch
@@ -28,10 +27,9 @@ def pack(chunks: list[Chunk]) -> PackedBatch:
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
 
     blocks = [chunk.sequence.blocks for chunk in chunks]
-    held = np.array([len(each) for each in blocks])
-    used = np.arange(held.max()) < held[:, None]
-    tables = np.zeros(used.shape, np.int32)
-    tables[used] = np.fromiter(chain.from_iterable(blocks), np.int32)
+    tables = np.zeros((len(chunks), max(map(len, blocks))), np.int32)
+    for index, held in enumerate(blocks):
+        tables[index, : len(held)] = held
 
     owners = np.arange(len(chunks)).repeat(starts[1:] - starts[:-1])  # [rows] each row's chunk
     positions = np.arange(len(tokens), dtype=np.int32) + (lengths - starts[1:])[owners]
