@@ -33,15 +33,16 @@ def assert_refused(folder, cause, **options):
 
 
 @pytest.mark.parametrize("way", ["fused", "paged", "per-sequence"])
-def test_the_default_cache_holds_one_context(folder, way):
-    assert start(folder, runner=way).info == EngineInfo(
+def test_the_default_cache_holds_one_context(tmp_path, way):
+    save_tiny_model(tmp_path, "qwen3")
+    assert start(tmp_path, runner=way).info == EngineInfo(
         device="cpu",
         dtype="float32",
         runner=way,
         context_length=512,
         vocab_size=VOCAB,
         kv_cache_tokens=512,
-        kv_cache_bytes=512 * 2 * 2 * 2 * 16 * 4,  # tokens, layers, keys and values, heads, head_dim, bytes
+        kv_cache_bytes=512 * 2 * 2 * 2 * 32 * 4,  # tokens, layers, keys and values, heads, head_dim, bytes
     )
 
 
