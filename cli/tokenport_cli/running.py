@@ -48,7 +48,7 @@ async def _serve(options: ModelOptions, address: Address, gateway: GatewayProces
         server = RpcServer(options.name)
         address = address._replace(port=await server.start(str(address)))
         cleanup.push_async_callback(server.stop)
-        tasks = [asyncio.create_task(stopping.wait())]
+        tasks: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
         if gateway:
             gateway.start(backend=address.reachable())
             cleanup.push_async_callback(gateway.stop)

@@ -32,10 +32,12 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         if _QUESTION.text not in self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
-            raise StartupError("The chat template does not show a user's message. Give another with --chat-template.")
-        # Some templates refuse a system message by raising, and others drop it without a word.
+            raise StartupError(
+                "The chat template cannot render a plain user message. Give another with --chat-template."
+            )
+        # Some templates refuse a system message by raising. Others drop it, or all but one, without a word.
         self._shows_first_system = _RULE.text in self._probe(_RULE, _QUESTION)
-        self._shows_later_system = _RULE.text in self._probe(_QUESTION, _ANSWER, _RULE, _FOLLOW_UP)
+        self._shows_later_system = self._probe(_RULE, _QUESTION, _ANSWER, _RULE, _FOLLOW_UP).count(_RULE.text) > 1
         self.end_tokens, self.end_strings = self._end_of_turn()
 
     def encode(self, chat: Chat) -> list[int]:

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+
+from tests.processes import SMALL_MODEL
+from tokenport_server import checkpoint
+from tokenport_server.errors import StartupError
+from tokenport_server.fingerprint import fingerprint
+
+TEXT_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+CLUTTER = ["README.md", "onnx/model.onnx", "original/consolidated.00.pth", "training_args.bin", "modeling_mine.py"]
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "duplicates"),
+    [
+        (["model.safetensors"], ["pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5"]),
+        (SHARDS, ["consolidated.safetensors", "pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json"]),
+        (["pytorch_model.bin"], ["flax_model.msgpack"]),
+    ],
+)
+def test_weights_are_downloaded_in_one_format(wanted, duplicates):
+    names = TEXT_FILES + CLUTTER + wanted + duplicates
+    assert checkpoint.needed_files(names, "everything", with_code=False) == sorted(TEXT_FILES + wanted)
+    assert checkpoint.needed_files(names, "config", with_code=True) == ["config.json", "modeling_mine.py"]
+
+
+def test_the_cache_serves_when_the_hub_cannot_be_reached(monkeypatch):
+    online = checkpoint.locate(SMALL_MODEL)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert checkpoint.locate(SMALL_MODEL) == online
+
+
+def test_a_wrong_path_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"has no config\.json"):
+        checkpoint.locate(str(tmp_path))
+    with pytest.raises(StartupError, match="neither a folder nor a hub id"):
+        checkpoint.locate(str(tmp_path / "absent"))
+
+
+def test_the_fingerprint_follows_contents_and_not_places(tmp_path):
+    here, there = tmp_path / "here", tmp_path / "there"
+    here.mkdir()
+    (here / "model.safetensors").write_bytes(weights := os.urandom(2**20))
+    shutil.copytree(here, there)
+
+    def of(folder, tokenizer="a", template="b"):
+        return fingerprint(folder, tokenizer, template, random_weights=False)
+
+    assert of(here) == of(there)
+    (there / "model.safetensors").write_bytes(weights[:500_000] + bytes(4096) + weights[504_096:])
+    assert len({of(here), of(there), of(here, tokenizer="c"), of(here, template="c")}) == 4
