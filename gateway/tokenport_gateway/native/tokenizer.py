@@ -36,7 +36,8 @@ async def tokenize(body: TokenizeBody, context: Context) -> JsonObject:
     """Return the token ids of a text, or of a conversation as a chat completion renders it."""
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "give either prompt or messages.")
-    request = pb.TokenizeRequest(model=body.model, prompt=body.prompt, add_special_tokens=body.add_special_tokens)
+    special = body.add_special_tokens is not False
+    request = pb.TokenizeRequest(model=body.model, prompt=body.prompt, add_special_tokens=special)
     if body.messages is not None:
         variables, go_on = template_variables(body.chat_template_kwargs), body.continue_final_message
         chat = conversation(body.messages, body.tools, chat_template_kwargs=variables, continue_final_message=go_on)

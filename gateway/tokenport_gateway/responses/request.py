@@ -104,15 +104,17 @@ def generation(body: ResponsesBody, request_id: str) -> pb.GenerateRequest:
     for name in ("previous_response_id", "conversation"):
         if getattr(body, name):
             raise _stateless(name)
+    effort = body.reasoning.effort if body.reasoning else None
     chat = pb.Chat(
         messages=_turns(body),
         tools=[
             tool(_function_name(given, f"tools[{i}]"), given.description, given.parameters, given.strict)
             for i, given in enumerate(body.tools or ())
         ],
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning and body.reasoning.effort),
+        chat_template_kwargs=template_variables(body.chat_template_kwargs, effort),
     )
+    if body.parallel_tool_calls is False:
+        chat.parallel_tool_calls = False
     if isinstance(body.tool_choice, NamedTool):
         chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, _function_name(body.tool_choice, "tool_choice")
     elif body.tool_choice:
