@@ -142,7 +142,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    path = str(locate(args.model))
+    path = str(locate(args.model, need="config" if args.random_weights else "everything"))
     shape = read_shape(path)
     options = EngineOptions(
         path=path,
