@@ -82,7 +82,7 @@ def _tally(scores: Pointer, weights: Pointer, size: int, floor: float) -> tuple[
 def _threshold(
     scores: Pointer, weights: Pointer, size: int, low: float, top: float, wanted: float, by_count: bool
 ) -> float:
-    """A floor, from `low` up, that keeps the fewest best scores that make the `wanted` count, or share of the weight."""
+    """A floor, from `low` up, that keeps the fewest best scores that make the `wanted` count or share of weight."""
     low_count, mass = _tally(scores, weights, size, low)
     if by_count and low_count <= wanted:
         return low
