@@ -70,6 +70,8 @@ class OwnCacheModel:
         inputs = {"input_ids": torch.tensor([tokens[start:end]], device=device), "use_cache": keeps_cache}
         if cache is not None:
             inputs[self._cache_name] = cache
+            if "position_ids" in self._accepted:  # some hybrids would count from 0 again
+                inputs["position_ids"] = torch.arange(start, end, device=device)[None]
         if "logits_to_keep" in self._accepted:
             inputs["logits_to_keep"] = max(logit_rows, 1)  # 0 would keep all
         output = self._model(**inputs)

@@ -25,6 +25,7 @@ _BLOCK_TABLES = np.array([[3, 1, 4], [2, 0, 0]], dtype=np.int32)  # out of order
 _CAPACITY = Capacity(blocks=5, context_length=3 * BLOCK_SIZE, sequences=2, rows=2 * BLOCK_SIZE)
 
 # The error that rounding explains, as a share of the logits' spread, by the dtype of the arithmetic.
+# On SmolLM2, bfloat16 rounding gives up to 0.04, and a wrong rope or one lost norm about 0.3.
 _TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.15}
 
 
