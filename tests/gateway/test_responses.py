@@ -9,13 +9,14 @@ from tests.gateway.scripted import CITY, CRASH, HELLO, LENGTH, MODEL, STOP, THIN
 from tokenport.v1 import inference_pb2 as pb
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": True}
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
 def events(api, **fields):
     """The stream's events, each checked against the SDK's own type."""
     chunks = api.post("/v1/responses", input="Hi", stream=True, **fields).chunks
     assert [chunk["sequence_number"] for chunk in chunks] == list(range(len(chunks)))
-    return [pydantic.TypeAdapter(ResponseStreamEvent).validate_python(chunk) for chunk in chunks]
+    return [EVENT.validate_python(chunk) for chunk in chunks]
 
 
 def test_events_come_in_order(api):
