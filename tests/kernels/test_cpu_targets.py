@@ -42,12 +42,14 @@ def test_avx2_kernels_run(tmp_path):
 
 def test_avx512_kernels_run_split_over_avx2_and_compile(tmp_path):
     target = PRINT_ASSEMBLY.format(triple="x86_64-unknown-linux-gnu", cpu="skylake-avx512")
-    assembly = run_with(tmp_path, "compiler.LANES, compiler.REGISTERS = 16, 32", RUN_TESTS, target)
+    assembly = run_with(
+        tmp_path, "compiler.LANES, compiler.REGISTERS, compiler.PAIR_PRODUCT = 16, 32, None", RUN_TESTS, target
+    )
     assert "vfmadd231ps\t%zmm" in assembly
 
 
 def test_arm_kernels_compile(tmp_path):
     target = PRINT_ASSEMBLY.format(triple="aarch64-unknown-linux-gnu", cpu="generic")
-    assembly = run_with(tmp_path, "compiler.X86 = False", RUN_TESTS, target)
+    assembly = run_with(tmp_path, "compiler.X86, compiler.PAIR_PRODUCT = False, None", RUN_TESTS, target)
     assert "fmla\tv" in assembly
     assert "fcvtl" in assembly

@@ -19,3 +19,4 @@ class PackedBatch:
     lengths: Ints  # [sequences] with this step's rows
     block_tables: Ints  # [sequences, most blocks], padded with zeros
     logit_rows: Ints  # the rows whose logits are wanted, ascending; may be empty
+    adapters: Ints | None = None  # [sequences] each one's adapter slot, from 1, or 0; None if all are 0

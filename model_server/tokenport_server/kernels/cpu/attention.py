@@ -34,9 +34,6 @@ SCORE_STRIDE = SEGMENT + 16
 STATE_EXTRA = 16  # a softmax's state is its weighted values, and after them its top score and its total weight
 _LARGEST_HALF = np.float32(65504)
 
-# A layer's cache is [kv_heads, blocks, keys and values, 32 * padded_dim].
-CACHE = np.dtype([(name, np.int64) for name in ("address", "format", "blocks", "window")], align=True)
-
 
 def scratch_floats(group: int, padded_dim: int) -> int:
     return TILE * group * (SCORE_STRIDE + 2 * (padded_dim + STATE_EXTRA))
@@ -67,10 +64,11 @@ def remember(shape: Record, cache: Record, head: int, slot: int, key: Pointer, v
 
 
 @kernel
-def attend(member: Record, shape: Record, cache: Record, step: Record, work: Record, scratch: Pointer) -> None:
+def attend(member: Record, shape: Record, cache: Record, step: Record, work: Record) -> None:
     """One or two phases: work.queries in, work.attended out."""
     size = shape.padded_dim + STATE_EXTRA
-    state, part = scratch, scratch + TILE * shape.group * size
+    state = floats(work.scratch) + member.index * work.scratch_floats
+    part = state + TILE * shape.group * size
     scores = part + TILE * shape.group * size
     segments = (step.longest + SEGMENT - 1) // SEGMENT
     split = step.rows <= SPLIT_ROWS and segments > 1

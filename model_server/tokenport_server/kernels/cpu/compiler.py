@@ -21,8 +21,9 @@ X86 = llvm.get_process_triple().startswith("x86_64")
 SUPPORTED = {"avx2", "fma", "f16c"} <= FEATURES or llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 # Floats in a vector. Arm's 32 registers of 4 make 16 pairs, the same budget as AVX2's 16 registers of 8.
-LANES = 16 if "avx512f" in FEATURES else 8
-REGISTERS = 32 if "avx512f" in FEATURES else 16
+LANES, REGISTERS = (16, 32) if "avx512bw" in FEATURES else (8, 16)
+# Multiplies 16-bit lanes and adds each pair, where one instruction does.
+PAIR_PRODUCT = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd" if X86 else None
 
 # Kernels work on memory that Python owns, so they need no reference counts.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}

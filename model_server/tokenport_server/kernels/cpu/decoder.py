@@ -2,29 +2,12 @@
 
 import numpy as np
 
-from tokenport_server.kernels.cpu.attention import CACHE, attend, remember
+from tokenport_server.kernels.cpu.attention import attend, remember
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, entry, kernel
-from tokenport_server.kernels.cpu.products import MATRIX, product
+from tokenport_server.kernels.cpu.products import product
+from tokenport_server.kernels.cpu.strips import STRIP
 from tokenport_server.kernels.cpu.team import phase
 from tokenport_server.kernels.cpu.vectors import floats, fma, ints, load, splat, store, total
-
-
-def _record(integers: str, **others: type | np.dtype[np.void]) -> np.dtype[np.void]:
-    return np.dtype([(name, np.int64) for name in integers.split()] + list(others.items()), align=True)
-
-
-# Arrays are given by their addresses, and an absent one by 0.
-SHAPE = _record("hidden kv_heads group head_dim padded_dim layers rope final_norm", epsilon=np.float32, head=MATRIX)
-LAYER = _record(
-    "attention_norm query_norm key_norm mlp_norm", qkv=MATRIX, out=MATRIX, gate_up=MATRIX, down=MATRIX, cache=CACHE
-)
-# As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length.
-STEP = _record(
-    "rows positions slots sequences row_starts block_tables table_width longest logit_count logit_rows logits"
-)
-# A step's buffers. A half adds `update` to `residual`, and leaves its own output in `update`. Rows of `wide` are
-# `wide_stride` apart and other rows `stride`. `queries` is [kv_heads, rows, group, head_dim].
-WORK = _record("residual update normed attended stride wide wide_stride queries parts scratch scratch_floats")
 
 
 @entry
@@ -32,40 +15,39 @@ def run_halves(
     member: Record, shape: Record, layers: Record, step: Record, work: Record, first: int, last: int
 ) -> None:
     """Run halves `first` to `last`, inclusive. Half 2n is layer n's attention, 2n + 1 its MLP; the head comes last."""
-    scratch = floats(work.scratch) + member.index * work.scratch_floats
     for half in range(first, last + 1):
         if half == 2 * shape.layers:
-            _head(member, shape, step, work, scratch)
+            _head(member, shape, step, work)
         elif half % 2:
-            _mlp_half(member, shape, layers[half // 2], step, work, scratch)
+            _mlp_half(member, shape, layers[half // 2], step, work)
         else:
-            _attention_half(member, shape, layers[half // 2], step, work, scratch)
+            _attention_half(member, shape, layers[half // 2], step, work)
 
 
 @kernel
-def _attention_half(member: Record, shape: Record, layer: Record, step: Record, work: Record, scratch: Pointer) -> None:
+def _attention_half(member: Record, shape: Record, layer: Record, step: Record, work: Record) -> None:
     rows, wide = step.rows, floats(work.wide)
     _add_and_norm(member, shape, work, layer.attention_norm, rows, 0)
-    product(member, layer.qkv, floats(work.normed), work.stride, rows, wide, work.wide_stride, scratch)
+    product(member, step, work, layer.qkv, floats(work.normed), work.stride, rows, wide, work.wide_stride)
     for item in phase(member, shape.kv_heads * rows):
         _place_head(shape, layer, step, work, item // rows, item % rows)
-    attend(member, shape, layer.cache, step, work, scratch)
-    product(member, layer.out, floats(work.attended), work.stride, rows, floats(work.update), work.stride, scratch)
+    attend(member, shape, layer.cache, step, work)
+    product(member, step, work, layer.out, floats(work.attended), work.stride, rows, floats(work.update), work.stride)
 
 
 @kernel
-def _mlp_half(member: Record, shape: Record, layer: Record, step: Record, work: Record, scratch: Pointer) -> None:
+def _mlp_half(member: Record, shape: Record, layer: Record, step: Record, work: Record) -> None:
     rows, wide = step.rows, floats(work.wide)
     _add_and_norm(member, shape, work, layer.mlp_norm, rows, 0)
-    product(member, layer.gate_up, floats(work.normed), work.stride, rows, wide, work.wide_stride, scratch)
-    product(member, layer.down, wide, work.wide_stride, rows, floats(work.update), work.stride, scratch)
+    product(member, step, work, layer.gate_up, floats(work.normed), work.stride, rows, wide, work.wide_stride)
+    product(member, step, work, layer.down, wide, work.wide_stride, rows, floats(work.update), work.stride)
 
 
 @kernel
-def _head(member: Record, shape: Record, step: Record, work: Record, scratch: Pointer) -> None:
+def _head(member: Record, shape: Record, step: Record, work: Record) -> None:
     rows, logits = step.logit_count, floats(step.logits)
     _add_and_norm(member, shape, work, shape.final_norm, rows, step.logit_rows)
-    product(member, shape.head, floats(work.normed), work.stride, rows, logits, shape.head.strips * 32, scratch)
+    product(member, step, work, shape.head, floats(work.normed), work.stride, rows, logits, shape.head.strips * STRIP)
 
 
 @kernel

@@ -1,8 +1,10 @@
 """Memory that kernels address directly."""
 
 import math
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike, NDArray
 
 _CHUNK = 64 << 20
@@ -28,7 +30,7 @@ class Arena:
         self._chunks: list[NDArray[np.uint8]] = []
         self._free = np.zeros(0, np.uint8)
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[np.generic]:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._chunks.append(np.zeros(max(size + _ALIGNMENT, _CHUNK), np.uint8))
@@ -36,8 +38,8 @@ class Arena:
         array, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
         return array.view(dtype).reshape(shape)
 
-    def floats(self, values: NDArray[np.float32]) -> int:
+    def floats(self, values: torch.Tensor) -> int:
         """The address of a copy that is padded with zeros to whole strips."""
-        copy = self.zeros((round_up(values.size, 32),))
-        copy[: values.size] = values.ravel()
+        copy = self.zeros((round_up(values.numel(), 32),))
+        copy[: values.numel()] = values.detach().float().flatten().numpy()
         return copy.ctypes.data

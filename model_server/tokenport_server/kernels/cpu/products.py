@@ -1,79 +1,79 @@
-"""Matrix products over packed weights."""
+"""Matrix products over packed weights, with their bias, low-rank terms and activation."""
 
-import numpy as np
-import torch
-
+from tokenport_server.kernels.cpu.codes import multiply_codes, round_row
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, kernel
-from tokenport_server.kernels.cpu.memory import Arena, round_up
-from tokenport_server.kernels.cpu.strips import BFLOAT16, FLOAT16, FLOAT32, PANEL, STRIP, Strip, multiply
+from tokenport_server.kernels.cpu.strips import INT8, STRIP, float_strip, multiply
 from tokenport_server.kernels.cpu.team import phase
-from tokenport_server.kernels.cpu.vectors import exp, floats, load, minimum, splat, store
+from tokenport_server.kernels.cpu.vectors import exp, floats, ints, load, longs, minimum, splat, store
 
-MATRIX = np.dtype([(name, np.int64) for name in ("address", "format", "strips", "inputs", "bias", "gated")], align=True)
-
-_FORMATS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
-_HALF = STRIP // 2
 BAND = 96  # the most rows that pass over the weights together: they stay in the core's own cache
-
-
-def pack(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> tuple[int, ...]:
-    """Lay out weight[outputs, inputs] as [panels, inputs, PANEL], and describe it as a MATRIX.
-
-    The outputs of a `gated` matrix are a gate's and then an up projection's. Each strip takes 16 of both.
-    """
-    columns = _in_strip_order(weight, gated)
-    inputs = weight.shape[1]
-    panels = columns.view(-1, 2, LANES, inputs)
-    panels = panels.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else panels.permute(0, 3, 1, 2)
-    packed = arena.zeros((panels.nbytes,), np.uint8)
-    torch.from_numpy(packed).view(weight.dtype).view(panels.shape).copy_(panels)
-    bias_address = 0 if bias is None else arena.floats(_in_strip_order(bias[:, None], gated).float().numpy())
-    return packed.ctypes.data, _FORMATS[weight.dtype], len(columns) // STRIP, inputs, bias_address, gated
-
-
-def _in_strip_order(outputs: torch.Tensor, gated: bool) -> torch.Tensor:
-    parts = outputs.detach().reshape(2 if gated else 1, -1, outputs.shape[1])
-    if missing := round_up(parts.shape[1], STRIP // len(parts)) - parts.shape[1]:
-        parts = torch.nn.functional.pad(parts, (0, 0, 0, missing))
-    return parts.unflatten(1, (-1, STRIP // len(parts))).transpose(0, 1).reshape(-1, outputs.shape[1])
+MAX_RANK = 1024  # of a low-rank term, over all the projections that a matrix joins
+NARROW_STRIDE = MAX_RANK + 16
+_HALF = STRIP // 2
 
 
 @kernel
 def product(
     member: Record,
+    step: Record,
+    work: Record,
     matrix: Record,
     x: Pointer,
     x_stride: int,
     rows: int,
     out: Pointer,
     out_stride: int,
-    scratch: Pointer,
 ) -> None:
-    """One phase: out = x @ matrix + bias, or silu(gate) * up of that. `scratch` is this thread's [BAND, STRIP]."""
+    """out = x @ matrix + bias + each row's low-rank term, or silu(gate) * up of that."""
+    runs = step.run_count if matrix.low_ranks else 0
+    for run in phase(member, runs):
+        first, end, entry = _run(step, matrix, run)
+        for index in range((entry[0] + STRIP - 1) // STRIP):
+            narrow = floats(work.narrow) + (first * NARROW_STRIDE + index * STRIP)
+            strip = float_strip(entry[2], entry[1], matrix.inputs, index)
+            multiply(x + first * x_stride, x_stride, end - first, strip, narrow, NARROW_STRIDE, False)
+    coded = matrix.format >= INT8
+    for row in phase(member, rows if coded else 0):
+        round_row(matrix, x + row * x_stride, work.levels + row * work.level_stride)
+
+    sums = floats(work.scratch) + member.index * work.scratch_floats
     bands = (rows + BAND - 1) // BAND
-    row_bytes = PANEL * (4 if matrix.format == FLOAT32 else 2)
-    panel_bytes = matrix.inputs * row_bytes
-    strip_bytes = panel_bytes * STRIP // PANEL
     for item in phase(member, bands * matrix.strips):
         band, index = divmod(item, matrix.strips)
-        first = rows * band // bands
-        count = rows * (band + 1) // bands - first
-        address = matrix.address + index * strip_bytes
-        strip = Strip(address, matrix.format, matrix.inputs, row_bytes, panel_bytes, address + strip_bytes)
-        target, stride = (scratch, STRIP) if matrix.gated else (out + (first * out_stride + index * STRIP), out_stride)
-        if matrix.bias:
-            for row in range(count):
-                for column in range(0, STRIP, LANES):
-                    store(target + (row * stride + column), load(floats(matrix.bias) + (index * STRIP + column)))
-        multiply(x + first * x_stride, x_stride, count, strip, target, stride, matrix.bias != 0)
-        if matrix.gated:
-            for row in range(count):
-                _activate(scratch + row * STRIP, out + ((first + row) * out_stride + index * _HALF))
+        top, bottom = rows * band // bands, rows * (band + 1) // bands
+        if coded:
+            multiply_codes(matrix, index, work.levels + top * work.level_stride, work.level_stride, bottom - top, sums)
+        else:
+            strip = float_strip(matrix.address, matrix.format, matrix.inputs, index)
+            multiply(x + top * x_stride, x_stride, bottom - top, strip, sums, STRIP, False)
+        for run in range(runs):
+            first, end, entry = _run(step, matrix, run)
+            first, end = max(first, top), min(end, bottom)
+            if entry[0] and first < end:
+                strip = float_strip(entry[3], entry[1], entry[0], index)
+                narrow = floats(work.narrow) + first * NARROW_STRIDE
+                multiply(narrow, NARROW_STRIDE, end - first, strip, sums + (first - top) * STRIP, STRIP, True)
+        for row in range(top, bottom):
+            _finish(matrix, index, sums + (row - top) * STRIP, out + row * out_stride)
 
 
 @kernel
-def _activate(gate_up: Pointer, out: Pointer) -> None:
-    for column in range(0, _HALF, LANES):
-        gate = load(gate_up + column)
-        decay = exp(minimum(splat(80.0), splat(0.0) - gate))
-        store(out + column, gate / (splat(1.0) + decay) * load(gate_up + (_HALF + column)))
+def _run(step: Record, matrix: Record, run: int) -> tuple[int, int, Pointer]:
+    """A run's first and end rows, and its adapter's entry: the rank, the format, and the two factors' addresses."""
+    first, end, slot = ints(step.runs)[3 * run], ints(step.runs)[3 * run + 1], ints(step.runs)[3 * run + 2]
+    return int(first), int(end), longs(matrix.low_ranks + 32 * slot)
+
+
+@kernel
+def _finish(matrix: Record, index: int, sums: Pointer, out: Pointer) -> None:
+    if matrix.bias:
+        for i in range(0, STRIP, LANES):
+            store(sums + i, load(sums + i) + load(floats(matrix.bias) + (index * STRIP + i)))
+    if matrix.gated:
+        for i in range(0, _HALF, LANES):
+            gate = load(sums + i)
+            decay = exp(minimum(splat(80.0), splat(0.0) - gate))
+            store(out + (index * _HALF + i), gate / (splat(1.0) + decay) * load(sums + (_HALF + i)))
+    else:
+        for i in range(0, STRIP, LANES):
+            store(out + (index * STRIP + i), load(sums + i))

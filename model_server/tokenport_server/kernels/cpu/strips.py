@@ -3,6 +3,8 @@
 Weights, keys and values are all kept as strips. A strip is read in panels of two vectors.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -34,7 +36,8 @@ PANELS = STRIP // PANEL
 TILE_ROWS = REGISTERS * 3 // 8  # two sums for each row, and a quarter of the registers for the operands
 
 # How a strip's numbers are stored. In BFLOAT16 a word holds two columns, LANES apart: a shift or a mask widens them.
-BFLOAT16, FLOAT16, FLOAT32 = 0, 1, 2
+# The integer formats have a micro-kernel of their own, in `codes`.
+BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = range(5)
 
 
 class Strip(NamedTuple):
@@ -48,10 +51,40 @@ class Strip(NamedTuple):
     following: int  # the address of what is read next, which is fetched during the arithmetic
 
 
-_strip = types.NamedUniTuple(types.int64, len(Strip._fields), Strip)
+strip_type = types.NamedUniTuple(types.int64, len(Strip._fields), Strip)
 
 
-def _load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) -> list[ir.Value]:
+def stride_from(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
+    return builder.add(base, builder.mul(index, stride))
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), at(builder, address, I8), I32(0), I32(2), I32(1))
+
+
+def emit_cases(
+    builder: ir.IRBuilder,
+    strip: ir.Value,
+    formats: tuple[int, ...],
+    rows: ir.Value,
+    most_rows: int,
+    emit: Callable[[int, int], None],
+) -> None:
+    """Jump to a loop that `emit` unrolls for the strip's format and this many rows."""
+    done = builder.append_basic_block()
+    number_format = builder.extract_value(strip, Strip._fields.index("format"))
+    switch = builder.switch(stride_from(builder, rows, number_format, I64(most_rows)), done)
+    for case_format in formats:
+        for case_rows in range(1, most_rows + 1):
+            block = builder.append_basic_block()
+            switch.add_case(I64(case_format * most_rows + case_rows), block)
+            builder.position_at_end(block)
+            emit(case_format, case_rows)
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+def load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) -> list[ir.Value]:
     if number_format == BFLOAT16:
         words = builder.load(at(builder, address, WORDS), align=4)
         low, high = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
@@ -61,15 +94,14 @@ def _load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) ->
     return [builder.fpext(half, FLOATS) for half in vectors] if number_format == FLOAT16 else vectors
 
 
-def _emit_tile(builder: ir.IRBuilder, number_format: int, rows: int, operands: tuple[ir.Value, ...]) -> None:
+def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_format: int, rows: int) -> None:
     x, x_stride, strip_value, out, out_stride, add, fetch, fetch_step = operands
     strip = Strip(*cgutils.unpack_tuple(builder, strip_value))
     # Few rows take the whole strip in one pass, for enough sums in flight to hide the multiply-add's latency.
     panels = PANELS if rows * PANELS <= TILE_ROWS else 1
     cells = [(row, column) for row in range(rows) for column in range(2 * panels)]
 
-    def offset(base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
-        return builder.add(base, builder.mul(index, stride))
+    offset = partial(stride_from, builder)
 
     with cgutils.for_range(builder, I64(PANELS // panels)) as sweep:
         first = builder.mul(sweep.index, I64(PANEL))
@@ -83,13 +115,12 @@ def _emit_tile(builder: ir.IRBuilder, number_format: int, rows: int, operands: t
         step = builder.lshr(fetch_step, I64((PANELS // panels).bit_length() - 1))
         ahead = offset(fetch, builder.mul(sweep.index, strip.depth), step)
         with cgutils.for_range(builder, strip.depth) as k:
-            line = at(builder, offset(ahead, k.index, step), I8)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+            prefetch(builder, offset(ahead, k.index, step))
             start = offset(offset(strip.address, sweep.index, strip.panel_stride), k.index, strip.row_stride)
             weights = [
                 weight
                 for panel in range(panels)
-                for weight in _load_panel(builder, offset(start, I64(panel), strip.panel_stride), number_format)
+                for weight in load_panel(builder, offset(start, I64(panel), strip.panel_stride), number_format)
             ]
             for (row, column), running in zip(cells, sums, strict=True):
                 if column == 0:
@@ -102,20 +133,10 @@ def _emit_tile(builder: ir.IRBuilder, number_format: int, rows: int, operands: t
 _int = types.int64
 
 
-@instruction(types.void, _int, pointer, _int, _strip, pointer, _int, types.boolean, _int, _int)
+@instruction(types.void, _int, pointer, _int, strip_type, pointer, _int, types.boolean, _int, _int)
 def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
-    """Jump to the loop that is unrolled for this format and this many rows."""
-    done = builder.append_basic_block()
-    number_format = builder.extract_value(operands[2], Strip._fields.index("format"))
-    switch = builder.switch(builder.add(builder.mul(number_format, I64(TILE_ROWS)), rows), done)
-    for case_format in (BFLOAT16, FLOAT16, FLOAT32):
-        for case_rows in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block()
-            switch.add_case(I64(case_format * TILE_ROWS + case_rows), block)
-            builder.position_at_end(block)
-            _emit_tile(builder, case_format, case_rows, operands)
-            builder.branch(done)
-    builder.position_at_end(done)
+    emit = partial(_emit_tile, builder, operands)
+    emit_cases(builder, operands[2], (BFLOAT16, FLOAT16, FLOAT32), rows, TILE_ROWS, emit)
 
 
 @kernel
@@ -129,3 +150,13 @@ def multiply(x: Pointer, x_stride: int, rows: int, strip: Strip, out: Pointer, o
         fetch = strip.following + tile * fetch_step * strip.depth
         _tile(count, x + row * x_stride, x_stride, strip, out + row * out_stride, out_stride, add, fetch, fetch_step)
         row += count
+
+
+@kernel
+def float_strip(address: int, number_format: int, depth: int, index: int) -> Strip:
+    """One of a run of strips, each laid out as [panels, depth, PANEL]."""
+    row_bytes = PANEL * (4 if number_format == FLOAT32 else 2)
+    size = PANELS * depth * row_bytes
+    return Strip(
+        address + index * size, number_format, depth, row_bytes, depth * row_bytes, address + (index + 1) * size
+    )

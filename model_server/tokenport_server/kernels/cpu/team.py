@@ -42,23 +42,23 @@ class Team:
             threading.Thread(target=_work, args=(index, inbox), name=f"kernel-{index}", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, function: Kernel, *arguments: Any, keep: Any = None) -> None:
+    def run(self, function: Kernel, *arguments: Any) -> None:
         """Call `function(member, *arguments)` on every thread.
 
         A late thread may still be passing through the finished phases after this returns. So the kernel writes
-        only inside items, and whatever it reads outside them stays unchanged: `keep` holds that memory alive.
+        only inside items, and outside them it reads only its arguments, which must not change afterwards.
         """
         board = np.zeros((self.size + 1) * _LINE, np.uint8)
         members = np.zeros(self.size, _MEMBER)
         members["index"], members["size"], members["board"] = range(self.size), self.size, board.ctypes.data
         for inbox in self._inboxes:
-            inbox.put((function, members, arguments, (board, keep)))
+            inbox.put((function, members, arguments, board))
         function(members[0], *arguments)
 
 
 def _work(index: int, inbox: "SimpleQueue[Any]") -> None:
     while job := inbox.get():
-        function, members, arguments, _ = job
+        function, members, arguments, _board = job
         function(members[index], *arguments)
 
 
@@ -116,7 +116,7 @@ def phase(member: Record, items: int) -> Iterator[int]:
     member.phase += 1
     member.items = items
     member.due += items
-    member.visited = 0
+    member.visited = 0 if items else member.size
     return _as_items(member)
 
 

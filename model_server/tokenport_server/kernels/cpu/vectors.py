@@ -14,7 +14,7 @@ from tokenport_server.kernels.cpu.compiler import LANES, Kernel, kernel
 
 Vector = Any
 
-I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32))
 
 
@@ -76,6 +76,11 @@ def floats(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @instruction(types.CPointer(types.int32), types.int64)
 def ints(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return at(builder, address, I32)
+
+
+@instruction(types.CPointer(types.int64), types.int64)
+def longs(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return at(builder, address, I64)
 
 
 @instruction(pointer, pointer, types.int64, named=operator.add)

@@ -1,57 +1,93 @@
 """The fused decoder on a CPU: it packs the weights, owns the buffers, and hands each step to the kernels."""
 
+import copy
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.batch import PackedBatch
-from tokenport_server.kernels.cpu import attention, compiler, decoder, products
+from tokenport_server.kernels.batch import Ints, PackedBatch
+from tokenport_server.kernels.cpu import attention, compiler, products, records
+from tokenport_server.kernels.cpu.codes import level_stride
+from tokenport_server.kernels.cpu.decoder import run_halves
 from tokenport_server.kernels.cpu.memory import Arena, round_up, row_stride
+from tokenport_server.kernels.cpu.packing import pack
 from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32, STRIP
 from tokenport_server.kernels.cpu.team import Team
 from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.weights import DecoderWeights, LayerWeights
+from tokenport_server.models.fused.weights import AdapterWeights, DecoderWeights, LayerWeights
+
+_NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
+_LINEARS = ("qkv", "out", "gate_up", "down")
 
 
 class CpuDecoder:
-    """Weights keep their type and all arithmetic is float32. The cache is float16, unless the weights are float32."""
+    """Weights keep their format, and sums are float32. The cache is float16, unless the model is float32.
 
-    def __init__(self, weights: DecoderWeights, threads: int) -> None:
+    With `reduce`, the weights are one shard: it sums each half-layer's output over the shards, in place.
+    """
+
+    def __init__(
+        self, weights: DecoderWeights, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
+    ) -> None:
         if not compiler.SUPPORTED:
             raise RuntimeError("the CPU kernels need AVX2 or a 64-bit Arm processor")
         shape = self._shape = weights.shape
-        self._team = Team(threads)
+        self._team, self._reduce = Team(threads), reduce
         self._weights = Arena()
-        self._embedding = weights.embedding.detach().clone()  # a view would keep the checkpoint's file mapped
+        self._adapters: dict[int, Arena] = {}
+        self._low_ranks = np.zeros((len(shape.windows), len(_LINEARS), 0, 4), np.int64)
+        self._embedding = copy.deepcopy(weights.embedding)  # a view would keep the checkpoint's file mapped
         self._rope = weights.rope_frequencies, weights.rope_scale
-        self._cache_type = np.dtype(np.float32 if weights.embedding.dtype == torch.float32 else np.float16)
+        self._cache_type = np.dtype(np.float32 if weights.final_norm.dtype == torch.float32 else np.float16)
         self._padded_dim = round_up(shape.head_dim, STRIP)
-        self._layers = np.array([self._pack(layer) for layer in weights.layers], decoder.LAYER)
-        self._model = np.zeros(1, decoder.SHAPE)[0]
-        self._model["hidden"], self._model["layers"] = shape.hidden, len(self._layers)
-        self._model["kv_heads"], self._model["group"] = shape.kv_heads, shape.heads // shape.kv_heads
-        self._model["head_dim"], self._model["padded_dim"] = shape.head_dim, self._padded_dim
-        self._model["final_norm"], self._model["epsilon"] = self._vector(weights.final_norm), shape.norm_epsilon
-        self._model["head"] = products.pack(self._weights, weights.head)
-
-    def _vector(self, values: torch.Tensor | None) -> int:
-        return 0 if values is None else self._weights.floats(values.detach().float().numpy())
-
-    def _pack(self, layer: LayerWeights) -> tuple[object, ...]:
-        norms = (layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm)
-        matrices = (
-            products.pack(self._weights, linear.weight, linear.bias, gated=linear is layer.gate_up)
-            for linear in (layer.qkv, layer.out, layer.gate_up, layer.down)
+        self._layers = np.zeros(len(shape.windows), records.LAYER)
+        for record, layer in zip(self._layers, weights.layers, strict=True):
+            self._pack_layer(layer, record)
+        self._model = _filled(
+            records.SHAPE,
+            hidden=shape.hidden,
+            kv_heads=shape.kv_heads,
+            group=shape.heads // shape.kv_heads,
+            head_dim=shape.head_dim,
+            padded_dim=self._padded_dim,
+            layers=len(self._layers),
+            final_norm=self._weights.floats(weights.final_norm),
+            epsilon=shape.norm_epsilon,
+            head=pack(self._weights, weights.head),
         )
-        return (*map(self._vector, norms), *matrices, (0, 0, 0, 0))
+
+    def _pack_layer(self, layer: LayerWeights, record: np.void) -> None:
+        for name in _NORMS:
+            if (norm := getattr(layer, name)) is not None:
+                record[name] = self._weights.floats(norm)
+        for name in _LINEARS:
+            linear = getattr(layer, name)
+            record[name] = pack(self._weights, linear.weight, linear.bias, gated=name == "gate_up")
 
     @property
     def kv_bytes_per_token(self) -> int:
         return len(self._layers) * 2 * self._shape.kv_heads * self._padded_dim * self._cache_type.itemsize
 
+    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+        """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
+        table = np.pad(self._low_ranks, [(0, 0), (0, 0), (0, max(slot + 1 - self._low_ranks.shape[2], 0)), (0, 0)])
+        table[:, :, slot] = 0
+        arena = Arena()
+        for layer, terms in enumerate(adapter):
+            for name, term in terms.items():
+                if len(term.a) > products.MAX_RANK:
+                    raise ValueError(f"its ranks on {name} add up to more than {products.MAX_RANK}")
+                a, b = pack(arena, term.a), pack(arena, term.b, gated=name == "gate_up")
+                table[layer, _LINEARS.index(name), slot] = len(term.a), a["format"], a["address"], b["address"]
+        self._low_ranks, self._adapters[slot] = table, arena
+        self._layers = self._layers.copy()  # a late thread may still be reading the last step's
+        for index, name in enumerate(_LINEARS):
+            self._layers[name]["low_ranks"] = [entries.ctypes.data for entries in table[:, index]]
+
     def allocate(self, capacity: Capacity) -> None:
         shape, arena = self._shape, Arena()
-        self._buffers = arena
         caches = self._layers["cache"]
         caches["format"] = FLOAT32 if self._cache_type == np.float32 else FLOAT16
         caches["blocks"], caches["window"] = capacity.blocks, shape.windows
@@ -60,49 +96,65 @@ class CpuDecoder:
 
         frequencies, scale = self._rope
         angles = torch.arange(capacity.context_length)[:, None].float() * frequencies.float()
-        self._model["rope"] = arena.floats((torch.cat([angles.cos(), angles.sin()], 1) * scale).numpy())
+        self._model["rope"] = arena.floats(torch.cat([angles.cos(), angles.sin()], 1) * scale)
 
         stride = row_stride(max(shape.hidden, shape.heads * shape.head_dim))
         wide_stride = row_stride(max(shape.intermediate, (shape.heads + 2 * shape.kv_heads) * shape.head_dim))
+        level_bytes = level_stride(max(stride, wide_stride))
+        scratch = max(attention.scratch_floats(shape.heads // shape.kv_heads, self._padded_dim), products.BAND * STRIP)
         segments = -(-capacity.context_length // attention.SEGMENT)
-        group = shape.heads // shape.kv_heads
-        scratch_floats = round_up(max(attention.scratch_floats(group, self._padded_dim), products.BAND * STRIP), 32)
-        arrays = {name: arena.zeros((capacity.rows, stride)) for name in ("residual", "update", "normed", "attended")}
-        arrays["wide"] = arena.zeros((capacity.rows, wide_stride))
-        arrays["queries"] = arena.zeros((capacity.rows, shape.heads, shape.head_dim))
-        arrays["parts"] = arena.zeros(
-            (attention.SPLIT_ROWS, shape.heads, segments, self._padded_dim + attention.STATE_EXTRA)
+        sizes = dict.fromkeys(("residual", "update", "normed", "attended"), (capacity.rows, stride)) | {
+            "wide": (capacity.rows, wide_stride),
+            "levels": (capacity.rows, level_bytes // 4),
+            "narrow": (capacity.rows, products.NARROW_STRIDE),
+            "queries": (capacity.rows, shape.heads * shape.head_dim),
+            "parts": (attention.SPLIT_ROWS * shape.heads * segments, self._padded_dim + attention.STATE_EXTRA),
+            "scratch": (self._team.size, scratch),
+        }
+        arrays = {name: arena.zeros(size) for name, size in sizes.items()}
+        self._work = _filled(
+            records.WORK,
+            **{name: array.ctypes.data for name, array in arrays.items()},
+            stride=stride,
+            wide_stride=wide_stride,
+            level_stride=level_bytes,
+            scratch_floats=scratch,
         )
-        arrays["scratch"] = arena.zeros((self._team.size, scratch_floats))
-        self._work = np.zeros(1, decoder.WORK)[0]
-        self._work["stride"], self._work["wide_stride"] = stride, wide_stride
-        self._work["scratch_floats"] = scratch_floats
-        for name, array in arrays.items():
-            self._work[name] = array.ctypes.data
-        self._residual, self._update = torch.from_numpy(arrays["residual"]), arrays["update"]
+        self._buffers, self._residual, self._update = arena, arrays["residual"], arrays["update"]
         self._logits = torch.empty(0, int(self._model["head"]["strips"]) * STRIP)
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         rows, wanted = len(batch.tokens), len(batch.logit_rows)
-        self._residual[:rows] = 0
-        self._residual[:rows, : self._shape.hidden] = self._embedding[torch.from_numpy(batch.tokens)]
-        self._update[:rows] = 0
+        self._residual[:rows] = self._update[:rows] = 0
+        self._residual[:rows, : self._shape.hidden] = self._embedding[torch.from_numpy(batch.tokens)].float().numpy()
         if wanted > len(self._logits):
             self._logits = torch.empty(wanted, self._logits.shape[1])
-        sequences = np.repeat(np.arange(len(batch.lengths), dtype=np.int32), np.diff(batch.row_starts))
-        arrays = [
-            np.ascontiguousarray(array, np.int32)
-            for array in (
-                batch.positions,
-                batch.slots,
-                sequences,
-                batch.row_starts,
-                batch.block_tables,
-                batch.logit_rows,
-            )
-        ]
-        *addresses, logit_rows = (array.ctypes.data for array in arrays)
-        sizes = batch.block_tables.shape[1], batch.lengths.max(), wanted
-        step = np.array([(rows, *addresses, *sizes, logit_rows, self._logits.data_ptr())], decoder.STEP)[0]
-        self._team.run(decoder.run_halves, self._model, self._layers, step, self._work, 0, 2 * len(self._layers))
+        sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
+        runs = _adapter_runs(batch)
+        given = batch.positions, batch.slots, sequences, batch.row_starts, batch.block_tables, batch.logit_rows, runs
+        arrays = [np.ascontiguousarray(array, np.int32) for array in given]
+        sizes = rows, batch.block_tables.shape[1], batch.lengths.max(), wanted, len(runs)
+        step = np.array([(*(array.ctypes.data for array in arrays), *sizes, self._logits.data_ptr())], records.STEP)[0]
+        first, head = 0, 2 * len(self._layers)
+        while self._reduce and first < head:
+            self._team.run(run_halves, self._model, self._layers, step, self._work, first, first)
+            self._reduce(torch.from_numpy(self._update[:rows]))
+            first += 1
+        self._team.run(run_halves, self._model, self._layers, step, self._work, first, head)
         return self._logits[:wanted, : self._shape.vocab].contiguous()
+
+
+def _filled(record_type: "np.dtype[np.void]", **fields: object) -> np.void:
+    record: np.void = np.zeros(1, record_type)[0]
+    for name, value in fields.items():
+        record[name] = value  # type: ignore[call-overload]
+    return record
+
+
+def _adapter_runs(batch: PackedBatch) -> Ints:
+    """(first row, end row, slot) for each run of neighbours that share an adapter."""
+    if batch.adapters is None:
+        return np.zeros((0, 3), np.int32)
+    edges = np.flatnonzero(np.diff(batch.adapters, prepend=-1, append=-1))
+    runs = np.stack([batch.row_starts[edges[:-1]], batch.row_starts[edges[1:]], batch.adapters[edges[:-1]]], axis=1)
+    return runs[runs[:, 2] > 0]

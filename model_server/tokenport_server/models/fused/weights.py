@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tokenport_server.kernels.quantized import Quantized
+
 
 @dataclass(frozen=True)
 class DecoderShape:
@@ -20,7 +22,7 @@ class DecoderShape:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: torch.Tensor  # [outputs, inputs]
+    weight: torch.Tensor | Quantized  # [outputs, inputs]
     bias: torch.Tensor | None = None
 
 
@@ -39,10 +41,22 @@ class LayerWeights:
 @dataclass(frozen=True)
 class DecoderWeights:
     shape: DecoderShape
-    embedding: torch.Tensor  # [vocab, hidden]
+    embedding: torch.Tensor | Quantized  # [vocab, hidden]
     # Each layer is taken out of its source as it is read, so the weights are never held twice.
     layers: Iterator[LayerWeights]
     final_norm: torch.Tensor
-    head: torch.Tensor  # [vocab, hidden]; the same object as `embedding` when they are tied
+    head: torch.Tensor | Quantized  # [vocab, hidden]; the same object as `embedding` when they are tied
     rope_frequencies: torch.Tensor  # [head_dim / 2], float32, with any scaling applied
     rope_scale: float  # multiplies the cosines and sines
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Adds x @ a.T @ b.T to a linear layer's outputs. The adapter's scaling is already in `b`."""
+
+    a: torch.Tensor  # [rank, inputs]
+    b: torch.Tensor  # [outputs, rank], in the dtype of `a`
+
+
+# For each layer, the low-rank terms by the name of their `Linear` in `LayerWeights`.
+AdapterWeights = list[dict[str, LowRank]]

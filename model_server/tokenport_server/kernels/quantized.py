@@ -1,0 +1,59 @@
+"""Integer weights in one plain form. Every checkpoint format is read into it, and every kernel packs from it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+GROUP = 32  # inputs that share a scale, in weights that are quantized here
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Column j of the codes stands for input `order[j]`, with the value `code * scale + offset` of its group.
+
+    A 4-bit code still takes a byte here, so hold one layer at a time in this form.
+    """
+
+    codes: Tensor  # [outputs, inputs] int8, signed: -8 to 7 with 4 bits
+    bits: int  # 4 or 8
+    scales: Tensor  # [outputs, groups]; a group is a run of columns, and a multiple of 16 long
+    offsets: Tensor | None = None  # [outputs, groups]
+    order: Tensor | None = None  # [inputs]; None if the columns are in the inputs' order
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def group(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
+
+    def __getitem__(self, outputs: Tensor | slice) -> "Quantized":
+        offsets = None if self.offsets is None else self.offsets[outputs]
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], offsets=offsets)
+
+    def float(self) -> Tensor:
+        """The weights that the codes stand for: [outputs, inputs] in float32."""
+        values = self.codes.unflatten(1, (-1, self.group)) * self.scales.float()[..., None]
+        if self.offsets is not None:
+            values += self.offsets.float()[..., None]
+        return values.flatten(1) if self.order is None else values.flatten(1)[:, self.order.argsort()]
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    """Round weight[outputs, inputs], whose inputs are a multiple of GROUP, to the nearest codes."""
+    parts = [_quantize_groups(part.float().unflatten(1, (-1, GROUP)), bits) for part in weight.split(512)]
+    codes, scales = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+    return Quantized(codes.flatten(1), bits, scales.squeeze(2))
+
+
+def _quantize_groups(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    lowest = -(1 << bits - 1)
+    # There is one more negative code than positive ones, so the sign of the scale gives it to the largest weight.
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scales = (torch.where(-low > high, low, high) / lowest).half()
+    codes = (groups / scales).nan_to_num_(0).round_().clamp_(lowest, -lowest - 1)
+    if bits == 4:  # with so few codes, it pays to fit the scale to them by least squares
+        scales = ((codes * groups).sum(2, keepdim=True) / codes.square().sum(2, keepdim=True).clamp_(min=1)).half()
+    return codes.to(torch.int8), scales
