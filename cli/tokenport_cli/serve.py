@@ -76,6 +76,12 @@ def _model_flags(command: Command) -> Command:
         ),
         option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
         option(
+            "--tool-format",
+            metavar="NAME",
+            help="How the model writes tool calls, such as hermes, llama3, mistral, qwen3-coder or general.",
+            show_default="as its template does",
+        ),
+        option(
             "--generation-defaults",
             type=json_object,
             metavar="JSON|FILE",
@@ -94,6 +100,7 @@ def _model_options(
     name: str | None,
     revision: str | None,
     chat_template: str | None,
+    tool_format: str | None,
     generation_defaults: dict[str, Any] | None,
     **engine: Any,
 ) -> "ModelOptions":
@@ -105,6 +112,7 @@ def _model_options(
         engine=EngineOptions(path=model, **engine),
         revision=revision,
         chat_template=chat_template,
+        tool_format=tool_format,
         generation_defaults=generation_defaults or {},
     )
 

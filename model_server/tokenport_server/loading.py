@@ -15,6 +15,7 @@ from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.fingerprint import fingerprint
 from tokenport_server.options import EngineOptions
+from tokenport_server.text.markers import Markers
 from tokenport_server.text.model import ServedModel
 from tokenport_server.text.settings import generation_defaults
 from tokenport_server.text.stand_in import stand_in_tokenizer
@@ -30,6 +31,7 @@ class ModelOptions:
     engine: EngineOptions  # here, its `path` may still be a hub id
     revision: str | None = None
     chat_template: str | None = None  # a file, or another model
+    tool_format: str | None = None  # instead of the one that the template shows
     generation_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -51,8 +53,11 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
         end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
         tokenizer_json = tokenizer.to_json()
         known_ends = tuple(sorted(token for token in end_tokens if token < tokenizer.size))
-        info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, tokenizer_json))
-        digest = await asyncio.to_thread(fingerprint, folder, tokenizer_json, template.source, engine.random_weights)
+        pieces = Markers.of(tokenizer).pieces(tokenizer)
+        info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, pieces))
+        digest = await asyncio.to_thread(
+            fingerprint, folder, tokenizer_json, template.source + template.tools.name, engine.random_weights
+        )
     except BaseException:
         await backend.close()
         raise
@@ -79,7 +84,7 @@ def _load_text(options: ModelOptions, folder: Path, config: Mapping[str, Any]) -
     else:
         tokenizer = load_tokenizer(folder, config, options.engine.trust_remote_code)
     source = _read_template(options.chat_template) if options.chat_template else tokenizer.chat_template
-    return tokenizer, ChatTemplate(PLAIN_TEMPLATE if source is None else source, tokenizer)
+    return tokenizer, ChatTemplate(PLAIN_TEMPLATE if source is None else source, tokenizer, options.tool_format)
 
 
 def _read_template(name: str) -> str:

@@ -102,7 +102,7 @@ def test_a_real_model_answers_as_transformers_does(tmp_path):
 @pytest.mark.parametrize("loop_factory", LOOPS)
 def test_requests_get_their_own_events_despite_stray_prints(loop_factory):
     async def scenario(backend):
-        assert (await backend.ready(Vocabulary(77, tokenizer_json="x" * 2**20))).vocab_size == 77
+        assert (await backend.ready(Vocabulary(77, pieces=(b"x" * 64,) * 2**14))).vocab_size == 77
         return await asyncio.gather(*(read_until(backend.generate(request([start], 3))) for start in (10, 20)))
 
     answers = run("counts", scenario, loop_factory)

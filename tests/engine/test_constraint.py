@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.text.matching import AS_TEXT, AS_TOKENS, END, GRAMMARS, PIECES, allowed, constraint_of, encode
-from tokenport_server.engine.constraint import ThoughtBudget
+from tests.text.matching import AS_TEXT, AS_TOKENS, END, ENDS, GRAMMARS, PIECES, allowed, constraint_of, encode
+from tokenport_server.engine.messages import ThoughtBudget
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 from tokenport_server.text.reasoning import ThoughtTags
 
@@ -39,8 +39,8 @@ def test_choices_share_one_compilation_and_no_state():
 def test_unwanted_tokens_are_allowed_only_as_a_last_resort():
     constraint = after(constraint_of(regex("a+")), b"a")
     assert allowed(constraint) == [*b"a", END]
-    assert allowed(constraint, may_end=False) == [*b"a"]
-    assert allowed(constraint, unwanted=b"a", may_end=False) == [*b"a", END]
+    assert allowed(constraint, may_stop=False) == allowed(constraint, stop_tokens=set()) == [*b"a"]
+    assert allowed(constraint, stop_tokens={*b"a"}, may_stop=False) == [*b"a", END]
 
 
 def test_a_token_outside_the_grammar_is_an_error():
@@ -55,12 +55,12 @@ def test_a_token_outside_the_grammar_is_an_error():
 def test_a_spent_budget_closes_the_thought(markers, opened, formed):
     grammar = regex("7", markers, replace(TAGS, opened=opened)) if formed else None
     constraint = after(constraint_of(grammar, budget(3, markers, opened)), encode("" if opened else "<think>", markers))
-    assert after(constraint, b"ab").mask() is None or len(allowed(constraint)) > 100
+    assert after(constraint, b"ab").mask(ENDS) is None or len(allowed(constraint)) > 100
     constraint.accept(ord("c"))
     for token in encode("</think>", markers):
         assert allowed(constraint) == [token]
         constraint.accept(token)
-    assert ord("7") in allowed(constraint) if formed else constraint.mask() is None
+    assert ord("7") in allowed(constraint) if formed else constraint.mask(ENDS) is None
 
 
 @each_spelling
@@ -68,5 +68,5 @@ def test_a_spent_budget_closes_the_thought(markers, opened, formed):
 def test_a_budget_leaves_the_answer_alone(markers, start):
     constraint = constraint_of(None, budget(12, markers))
     for token in encode(start + "x" * 20, markers):
-        assert constraint.mask() is None
+        assert constraint.mask(ENDS) is None
         constraint.accept(token)

@@ -3,7 +3,8 @@
 import json
 import re
 
-from tokenport_server.engine.constraint import CONTROL, Grammars
+from tokenport_server.engine.constraint import Grammars
+from tokenport_server.engine.messages import CONTROL
 from tokenport_server.text.markers import FLAG, Markers
 from tokenport_server.text.tools.offer import ToolText
 
@@ -28,6 +29,7 @@ WORDS = [
     b'{"name": "',
 ]  # they straddle markup
 END = 256
+ENDS = frozenset([END])
 PIECES = [bytes([byte]) for byte in range(256)] + [CONTROL + name.encode() for name in ["<end>", *MARKERS]] + WORDS
 GRAMMARS = Grammars(PIECES, [END])
 AS_TOKENS = Markers({name: END + 1 + index for index, name in enumerate(MARKERS)})
@@ -60,13 +62,13 @@ def constraint_of(grammar, budget=None):
     return constraint
 
 
-def allowed(constraint, **options):
-    bits = int.from_bytes(constraint.mask(**options), "little")
+def allowed(constraint, stop_tokens=ENDS, may_stop=True):
+    bits = int.from_bytes(constraint.mask(stop_tokens, may_stop), "little")
     return [token for token in range(len(PIECES)) if bits >> token & 1]
 
 
 def permits(constraint, token):
-    return constraint.mask()[token // 8] >> token % 8 & 1
+    return constraint.mask(ENDS)[token // 8] >> token % 8 & 1
 
 
 def satisfies(grammar, text, markers=AS_TEXT):

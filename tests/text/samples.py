@@ -35,3 +35,13 @@ def sentencepiece(metaspace=False, single="<s> $A"):
     core.post_processor = processors.TemplateProcessing(single=single, special_tokens=[("<s>", 1), ("</s>", 2)])
     core.enable_truncation(8)  # as a training script leaves it
     return Tokenizer(TokenizersBackend(tokenizer_object=core, bos_token="<s>", eos_token="</s>"))
+
+
+def with_tokens(special, added):
+    """Single bytes, with a family's control tokens and the added tokens that it does not call special."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(models.BPE({name: token for token, name in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>", *special])
+    core.add_tokens([tokenizers.AddedToken(name, normalized=False) for name in added])
+    return Tokenizer(TokenizersBackend(tokenizer_object=core, bos_token="<s>", eos_token="</s>"))

@@ -61,7 +61,7 @@ REFUSED = {
     "malformed": (OutputFormat("json_schema", ('{"type":',)), "not valid JSON"),
     "nan": (OutputFormat("json_schema", ('{"minimum": NaN}',)), "not valid JSON"),
     "list": (schema([]), "must be a JSON object"),
-    "deep": (OutputFormat("json_schema", ('{"items":' * 20_000 + "{}" + "}" * 20_000,)), "levels deep"),
+    "deep": (OutputFormat("json_schema", ('{"items":' * 5000 + "{}" + "}" * 5000,)), "levels deep"),
     "huge": (schema({"enum": list(range(200_000))}), "the limit is"),
     "type": (schema({"type": "banana"}), "banana"),
     "dangling": (schema({"$ref": "#/$defs/gone"}), "gone"),

@@ -13,6 +13,7 @@ from msgspec import msgpack
 
 from tokenport_server.backends import wire
 from tokenport_server.backends.worker import Inbox, run_engine
+from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
@@ -74,7 +75,9 @@ def _serve(parent: _Parent) -> None:
         parent.send(wire.Refused(str(error)))
         return
     capacity = started.capacity
-    engine = Engine(started.runner, Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching))
+    limits = Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching)
+    vocabulary = parent.vocabulary.result()
+    engine = Engine(started.runner, limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and transformers between two tokens
     parent.send(wire.Ready(started.info))

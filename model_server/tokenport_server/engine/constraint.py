@@ -3,22 +3,15 @@
 A constraint depends only on the tokens that it has accepted, so accepting them again rebuilds it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from msgspec import Struct
 
-CONTROL = b"\xff"  # before a token's bytes, it makes the token one that no text matches
+from tokenport_server.engine.messages import CONTROL, ThoughtBudget
+
 _CACHED_GRAMMARS = 64
-
-
-class ThoughtBudget(Struct, frozen=True, kw_only=True):
-    tokens: int  # between the tags
-    open: bytes  # as `Vocabulary.pieces` spell it; empty where the prompt has opened the thought
-    close: bytes
-    closing_tokens: list[int]
 
 
 class _Pieces:
@@ -81,7 +74,7 @@ class Constraint:
     def __init__(
         self,
         pieces: Sequence[bytes],
-        end_tokens: Collection[int],
+        end_tokens: Set[int],
         matcher: LLMatcher | None,
         budget: ThoughtBudget | None,
     ) -> None:
@@ -107,8 +100,11 @@ class Constraint:
             if self._thought.over:
                 self._thought = None
 
-    def mask(self, unwanted: Collection[int] = (), may_end: bool = True) -> bytes | None:
-        """A bit for each allowed token, or None if all are. Unwanted tokens are allowed only where no others are."""
+    def mask(self, stop_tokens: Set[int], may_stop: bool = True) -> bytes | None:
+        """A bit for each allowed token, or None if all are.
+
+        Stop tokens that come too early, and end tokens that would not stop the choice, are only a last resort.
+        """
         due = self._thought.due if self._thought else None
         # A grammar lets no tag begin inside a character, so the thought may first finish that.
         if due is not None and (self._matcher is None or self._matcher.validate_tokens([due])):
@@ -116,10 +112,11 @@ class Constraint:
         if self._matcher is None:
             return None
         mask = self._matcher.compute_bitmask()
-        if may_end and not unwanted:
+        unwanted = self._end_tokens - stop_tokens if may_stop else self._end_tokens | stop_tokens
+        if not unwanted:
             return mask
         others = bytearray(mask)
-        for token in unwanted if may_end else (*unwanted, *self._end_tokens):
+        for token in unwanted:
             others[token // 8] &= ~(1 << token % 8)
         return bytes(others) if others.count(0) < len(others) else mask
 
@@ -129,7 +126,7 @@ class Grammars:
 
     def __init__(self, pieces: Sequence[bytes], end_tokens: Sequence[int]) -> None:
         self._pieces = pieces
-        self._end_tokens = end_tokens
+        self._end_tokens = frozenset(end_tokens)
         self._tokenizer = grammar_tokenizer(pieces, end_tokens)  # this holds the interpreter lock, so not later
         self._thread = ThreadPoolExecutor(1, "grammars")
         self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)

@@ -2,8 +2,12 @@
 
 import itertools
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from llguidance import LLMatcher
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.messages import Finish, PromptRead, TokenEvent, TokenMade, TokenRequest
 from tokenport_server.engine.scheduler import Limits, Scheduler
 from tokenport_server.engine.sequence import Job, Sequence
@@ -17,7 +21,10 @@ Events = list[tuple[int, TokenEvent]]  # each with its request's id
 class Engine:
     """For one thread. A failure ends every open choice of its request, even before the prompt is read."""
 
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+    def __init__(self, runner: Runner, limits: Limits, grammars: Grammars | None = None) -> None:
+        self._grammars = grammars or Grammars((), ())
+        self._compiling: dict[int, tuple[TokenRequest, Future[LLMatcher]]] = {}
+        self._masking = ThreadPoolExecutor(1, "masks")
         self._runner = runner
         self._cache_tokens = limits.blocks * BLOCK_SIZE
         self._sequence_ids = itertools.count()
@@ -27,15 +34,25 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._events)
+        return bool(self._jobs or self._events or self._compiling)
 
     def add(self, request_id: int, request: TokenRequest) -> None:
+        if request.grammar:
+            self._compiling[request_id] = request, self._grammars.compile(request.grammar)
+        else:
+            self._begin(request_id, request, None)
+
+    def _begin(self, request_id: int, request: TokenRequest, matcher: LLMatcher | None) -> None:
         choices = {
             choice: Sequence(next(self._sequence_ids), request, choice, request.prompt + made)
             for choice, made in request.choices.items()
         }
         if not choices:
             return
+        for sequence in choices.values() if matcher or request.thought_budget else ():
+            sequence.constraint = self._grammars.constraint(matcher, request.thought_budget)
+            for token in request.choices[sequence.choice]:
+                sequence.constraint.accept(token)
         job = Job(request_id, choices, len(request.prompt), scores=[] if request.score_prompt else None)
         self._jobs[request_id] = job
         needed = len(request.prompt) + max(request.max_tokens, *map(len, request.choices.values()))
@@ -46,6 +63,10 @@ class Engine:
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
         """End a request, or one choice of it, with no event. What has ended already is ignored."""
+        if request_id in self._compiling:
+            request, _ = self._compiling[request_id]
+            for index in list(request.choices) if choice is None else [choice]:
+                request.choices.pop(index, None)
         job = self._jobs.get(request_id)
         if job is None:
             return
@@ -65,16 +86,32 @@ class Engine:
                 self.scheduler.enqueue(reader, job, first=had_turn)
 
     def step(self) -> Events:
+        if self._compiling:
+            self._begin_compiled()
         if chunks := self.scheduler.plan():
             self._run(chunks)
         events, self._events = self._events, []
         return events
 
+    def _begin_compiled(self) -> None:
+        """With nothing else to do, wait a moment for the next grammar: not long, since commands may come."""
+        if not self._jobs:
+            wait([next(iter(self._compiling.values()))[1]], timeout=0.005)
+        for request_id, (request, compiled) in list(self._compiling.items()):
+            if compiled.done():
+                del self._compiling[request_id]
+                self._begin(request_id, request, compiled.result())
+
     def _run(self, chunks: list[Chunk]) -> None:
+        # Both llguidance and the model release the interpreter lock, so masks are made while the model runs.
+        constrained = any(chunk.sequence.constraint for chunk in chunks)
+        masks = self._masking.submit(_masks, chunks) if constrained else None
         try:
             self._runner.forward(chunks)
-            outcomes = self._runner.sample({})
+            outcomes = self._runner.sample(masks.result() if masks else {})
         except Exception:
+            if masks:
+                wait([masks])  # a matcher is for one thread at a time
             if len(chunks) == 1:
                 logger.exception("The model failed on a request")
                 self._fail(self.scheduler.running[chunks[0].sequence], "The model failed on this request.")
@@ -92,6 +129,13 @@ class Engine:
     def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
         sequence, token = chunk.sequence, outcome.token
         request = sequence.request
+        constraint = sequence.constraint
+        if constraint and token is not None:
+            if token != NO_TOKEN:
+                constraint.accept(token)
+            if constraint.error:
+                self._fail(job, constraint.error, "grammar_error")
+                return
         if token == NO_TOKEN:
             self._fail(job, "The model gave logits that are not numbers, or that allow no token.")
             return
@@ -111,6 +155,10 @@ class Engine:
             event = TokenMade(sequence.choice, token, outcome.scores[-1] if outcome.scores else None, finish)
         else:
             event = TokenMade(sequence.choice, None, finish="length")
+        if constraint and constraint.complete and left > 0 and event.finish != "stop":
+            event.finish = None
+            self._events.append((job.id, event))
+            event = TokenMade(sequence.choice, None, finish="stop")
         self._events.append((job.id, event))
         if event.finish:
             self._close(job, sequence)
@@ -122,9 +170,9 @@ class Engine:
         for sibling in reversed(list(job.choices.values())[1:]):
             self.scheduler.enqueue(sibling, job, first=True)
 
-    def _fail(self, job: Job, message: str) -> None:
+    def _fail(self, job: Job, message: str, finish: Finish = "error") -> None:
         for sequence in list(job.choices.values()):
-            self._events.append((job.id, TokenMade(sequence.choice, None, finish="error", error=message)))
+            self._events.append((job.id, TokenMade(sequence.choice, None, finish=finish, error=message)))
             self.scheduler.pool.distrust(sequence)
             self._close(job, sequence)
 
@@ -133,3 +181,15 @@ class Engine:
         del job.choices[sequence.choice]
         if not job.choices:
             del self._jobs[job.id]
+
+
+def _masks(chunks: list[Chunk]) -> dict[int, bytes]:
+    """For the constrained chunks that draw a token. Those masks see to `min_tokens`, and to `ignore_eos`."""
+    masks = {}
+    for index, chunk in enumerate(chunks):
+        sequence, stop_tokens = chunk.sequence, chunk.sequence.request.stop_tokens
+        if sequence.constraint and chunk.end == len(sequence.tokens):
+            mask = sequence.constraint.mask(stop_tokens, may_stop=sequence.made >= sequence.request.min_tokens)
+            if mask is not None:
+                masks[index] = mask
+    return masks

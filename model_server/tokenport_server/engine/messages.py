@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-Finish = Literal["stop", "length", "error"]
+Finish = Literal["stop", "length", "error", "grammar_error"]
+
+
+CONTROL = b"\xff"  # no UTF-8 has this byte
 
 
 class Vocabulary(Struct, frozen=True):
@@ -13,7 +16,7 @@ class Vocabulary(Struct, frozen=True):
     size: int  # ids from here up are never sampled
     missing: tuple[int, ...] = ()  # nor are these, which the tokenizer skips
     end_tokens: tuple[int, ...] = ()
-    tokenizer_json: str = ""  # for grammars
+    pieces: tuple[bytes, ...] = ()  # each token's bytes, after `CONTROL` where no text may match it
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -30,6 +33,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
 
 
+class ThoughtBudget(Struct, frozen=True, kw_only=True):
+    tokens: int  # between the tags
+    open: bytes  # as `Vocabulary.pieces` spell it; empty where the prompt has opened the thought
+    close: bytes
+    closing_tokens: list[int]
+
+
 class TokenRequest(Struct, frozen=True, kw_only=True):
     """A validated request: the prompt is not empty, and fits the context with `max_tokens` more."""
 
@@ -42,6 +52,8 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives
     score_prompt: bool = False  # needs `logprobs`
+    grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
+    thought_budget: ThoughtBudget | None = None
     cache_salt: bytes = b""
 
 
@@ -61,7 +73,7 @@ class PromptRead(Struct, array_like=True, tag=0, gc=False):
 
 class TokenMade(Struct, array_like=True, tag=1, gc=False):
     choice: int
-    token: int | None  # None when a choice ends without one: `max_tokens` is 0, or it failed
+    token: int | None  # None when a choice ends without one: `max_tokens` is 0, its grammar is done, or it failed
     score: Score | None = None
     finish: Finish | None = None  # with "stop", `token` is one of the stop tokens
     error: str = ""

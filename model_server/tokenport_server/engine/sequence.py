@@ -4,6 +4,7 @@ from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 
+from tokenport_server.engine.constraint import Constraint
 from tokenport_server.engine.messages import Score, TokenRequest
 
 
@@ -19,6 +20,7 @@ class Sequence:
     # May reach past `computed`. Each step copies all of them, which numpy does far faster from an array.
     blocks: MutableSequence[int] = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of its first full blocks
+    constraint: Constraint | None = None  # it has accepted all that was made
 
     @property
     def made(self) -> int:

@@ -6,30 +6,38 @@ from typing import NoReturn
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
+from tokenport_server.rpc import formats
 from tokenport_server.text.request import Chat, Message, Prompt, Request, Role
 from tokenport_server.text.settings import RULES, Range
 
 _CHOICES = Range(1, 128, whole=True)
 _LOGPROBS = Range(0, 20, whole=True)
-_MIN_TOKENS = Range(0, whole=True)
+_TOKEN_COUNT = Range(0, whole=True)
 _BIAS = Range(-100, 100)
 _MOST_MESSAGES = 65_536
 _MOST_STOPS = 256
 _LONGEST_STOP = 1024
 _LONGEST_NAME = 256
 
-_ROLES: dict[int, Role] = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
+_ROLES: dict[int, Role] = {
+    pb.ROLE_SYSTEM: "system",
+    pb.ROLE_USER: "user",
+    pb.ROLE_ASSISTANT: "assistant",
+    pb.ROLE_TOOL: "tool",
+}
 
 
 def read_generate(request: pb.GenerateRequest) -> Request:
-    _refuse_unsupported(request)
     settings = {name: getattr(request, name) for name in RULES if request.HasField(name)}  # type: ignore[arg-type]
     for name, value in settings.items():
         RULES[name].check(name, value)
     n = request.n if request.HasField("n") else 1
     _CHOICES.check("n", n)
     _LOGPROBS.check("logprobs", request.logprobs)
-    _MIN_TOKENS.check("min_tokens", request.min_tokens)
+    _TOKEN_COUNT.check("min_tokens", request.min_tokens)
+    _TOKEN_COUNT.check("thinking_budget", request.thinking_budget)
+    if request.suffix and (request.echo or not request.HasField("prompt")):
+        raise RequestError("suffix needs a prompt of text, without echo.", "suffix", Reason.UNSUPPORTED)
     for bias in request.logit_bias.values():
         _BIAS.check("logit_bias", bias)
     if settings.get("max_tokens") == 0 and not request.echo:
@@ -54,6 +62,9 @@ def read_generate(request: pb.GenerateRequest) -> Request:
         logit_bias=dict(request.logit_bias),
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         echo=request.echo,
+        suffix=request.suffix,
+        output_format=formats.read_output_format(request.output_format),
+        thinking_budget=request.thinking_budget if request.HasField("thinking_budget") else None,
     )
 
 
@@ -73,48 +84,24 @@ def _read_chat(chat: pb.Chat) -> Chat:
     if not chat.messages:
         raise RequestError("A chat needs at least one message.", "chat.messages")
     _limit("chat.messages", len(chat.messages), _MOST_MESSAGES, "messages")
-    _refuse_unsupported(chat, "chat.")
     messages = tuple(_read_message(message, f"chat.messages[{at}].") for at, message in enumerate(chat.messages))
-    return Chat(messages, chat.continue_final_message)
+    return Chat(messages, chat.continue_final_message, formats.read_tools(chat), formats.read_variables(chat))
 
 
 def _read_message(message: pb.Message, path: str) -> Message:
-    _refuse_unsupported(message, path)
     if message.role not in _ROLES:
         raise RequestError(f"{path}role must be one of {', '.join(_ROLES.values())}.", f"{path}role")
     if not all(part.HasField("text") for part in message.content):
         raise RequestError(f"{path}content has a part that is not text.", f"{path}content", Reason.UNSUPPORTED)
     _limit(f"{path}name", len(message.name), _LONGEST_NAME, "characters")
     text = "\n".join(part.text for part in message.content)
-    return Message(_ROLES[message.role], text, message.name, message.reasoning)
+    calls = formats.read_calls(message, path)
+    return Message(_ROLES[message.role], text, message.name, message.reasoning, calls, message.tool_call_id)
 
 
 def _limit(field: str, count: int, most: int, unit: str) -> None:
     if count > most:
         raise RequestError(f"{field} has {count:,} {unit}; the limit is {most:,}.", field)
-
-
-def _refuse_unsupported(part: pb.GenerateRequest | pb.Chat | pb.Message, path: str = "") -> None:
-    """The fields of the protocol that this server cannot honour."""
-    used: dict[str, object]
-    if isinstance(part, pb.GenerateRequest):
-        used = {
-            "suffix": part.suffix,
-            "output_format": part.output_format.WhichOneof("format"),
-            "thinking_budget": part.HasField("thinking_budget"),
-        }
-    elif isinstance(part, pb.Chat):
-        used = {
-            "tools": part.tools,
-            "tool_choice": part.tool_choice > pb.TOOL_CHOICE_NONE,
-            "tool_name": part.tool_name,
-            "chat_template_kwargs": part.chat_template_kwargs,
-        }
-    else:
-        used = {"tool_calls": part.tool_calls, "tool_call_id": part.tool_call_id, "role": part.role == pb.ROLE_TOOL}
-    for name, value in used.items():
-        if value:
-            raise RequestError(f"This server does not support the given {path}{name}.", path + name, Reason.UNSUPPORTED)
 
 
 def refuse_call(name: str) -> NoReturn:

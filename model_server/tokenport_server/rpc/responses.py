@@ -1,6 +1,7 @@
 """Answer events and model descriptions as protobuf."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.engine.messages import Score
@@ -8,7 +9,11 @@ from tokenport_server.text.answer import AnswerEvent, Delta, Echo
 from tokenport_server.text.model import Job, ServedModel
 from tokenport_server.text.tokenizer import Tokenizer
 
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
 
 
 def accepted(job: Job, model: ServedModel) -> pb.GenerateStreamResponse:
@@ -30,6 +35,10 @@ def stream_event(event: AnswerEvent, tokenizer: Tokenizer) -> pb.GenerateStreamR
         delta = response.delta
         delta.index, delta.text = event.index, event.text
         delta.token_ids.extend(event.token_ids)
+        if event.reasoning:
+            delta.reasoning = event.reasoning
+        for call in event.calls:
+            delta.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
         if event.scores:
             _add_logprobs(delta, event.token_ids, event.scores, tokenizer)
         if event.finish:
@@ -41,7 +50,7 @@ def stream_event(event: AnswerEvent, tokenizer: Tokenizer) -> pb.GenerateStreamR
     else:
         usage = response.usage
         usage.prompt_tokens, usage.completion_tokens = event.prompt_tokens, event.completion_tokens
-        usage.cached_tokens = event.cached_tokens
+        usage.cached_tokens, usage.reasoning_tokens = event.cached_tokens, event.reasoning_tokens
     return response
 
 
@@ -50,7 +59,7 @@ class WholeAnswer:
 
     def __init__(self) -> None:
         self._response = pb.GenerateResponse()
-        self._texts: list[list[str]] = []
+        self._pieces: list[list[pb.Choice]] = []
 
     async def write(self, event: pb.GenerateStreamResponse) -> None:
         kind = event.WhichOneof("event")
@@ -58,17 +67,22 @@ class WholeAnswer:
             getattr(self._response, kind).CopyFrom(getattr(event, kind))
             return
         delta = event.delta
-        while len(self._texts) <= delta.index:
+        while len(self._pieces) <= delta.index:
             self._response.choices.add()
-            self._texts.append([])
-        # Merging appends to lists but replaces strings. Those are joined at the end, to keep the cost linear.
-        self._texts[delta.index].append(delta.text)
-        delta.ClearField("text")
+            self._pieces.append([])
+        self._pieces[delta.index].append(delta)
         self._response.choices[delta.index].MergeFrom(delta)
 
     def response(self) -> pb.GenerateResponse:
-        for choice, texts in zip(self._response.choices, self._texts, strict=True):
-            choice.text = "".join(texts)
+        # Merging appends to lists but replaces strings. Those are joined here, to keep the cost linear.
+        for choice, pieces in zip(self._response.choices, self._pieces, strict=True):
+            choice.text = "".join(piece.text for piece in pieces)
+            choice.reasoning = "".join(piece.reasoning for piece in pieces)
+            del choice.tool_calls[:]
+            for index, run in groupby((part for piece in pieces for part in piece.tool_calls), lambda part: part.index):
+                parts = list(run)
+                arguments = "".join(part.arguments for part in parts)
+                choice.tool_calls.add(index=index, id=parts[0].id, name=parts[0].name, arguments=arguments)
         return self._response
 
 

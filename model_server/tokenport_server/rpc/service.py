@@ -61,6 +61,7 @@ class InferenceService:
     ) -> None:
         model = self._catalog.find(request.model)
         job = await _compute(request, lambda: model.prepare(requests.read_generate(request)))
+        await model.try_grammar(job)
         # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
         with closing(model.generate(job)) as generation:
             await write(responses.accepted(job, model))

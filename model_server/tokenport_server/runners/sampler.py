@@ -4,6 +4,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cache
 from hashlib import blake2b
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -97,7 +98,7 @@ class Sampler:
                 if sequence not in self._penalties:
                     self._penalties[sequence] = Penalties(sampling, width)
                 tables[row] = self._penalties[sequence].table(sequence)
-            if request.min_tokens and sequence.made < request.min_tokens:
+            if request.min_tokens and sequence.made < request.min_tokens and row not in masks:
                 too_early += (row * width + token for token in request.stop_tokens if token < width)
 
         if tables:
@@ -161,9 +162,17 @@ def _apply_masks(logits: torch.Tensor, masks: dict[int, bytes]) -> None:
     size = -(-width // 8)
     joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
     packed = torch.frombuffer(joined, dtype=torch.uint8).to(device, non_blocking=True)
-    bits = (packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
-    rows = _indices(list(masks), device)
-    logits[rows] = logits[rows].masked_fill_(bits.view(len(masks), -1)[:, :width] == 0, -math.inf)
+    # Looking each byte up as eight terms is several times faster on a CPU than unpacking its bits.
+    terms = _byte_terms(device).index_select(0, packed.int()).view(len(masks), -1)[:, :width]
+    if len(masks) == len(logits):
+        logits += terms
+    else:
+        logits.index_add_(0, _indices(list(masks), device), terms)
+
+
+@cache
+def _byte_terms(device: torch.device) -> torch.Tensor:
+    return torch.tensor([[0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]).to(device)
 
 
 def _add_scores(group: list[_Scored], table: list[list[float]]) -> None:

@@ -7,6 +7,8 @@ from typing import Literal
 from tokenport_server.engine.messages import PromptRead, Score, TokenEvent, TokenMade
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.text.detokenizer import Detokenizer
+from tokenport_server.text.markers import Markers
+from tokenport_server.text.parts import Parts, Shape
 from tokenport_server.text.request import Chat, Request
 from tokenport_server.text.stops import StopMatcher
 from tokenport_server.text.tokenizer import Tokenizer
@@ -22,6 +24,16 @@ class Echo:
 
 
 @dataclass(slots=True)
+class CallDelta:
+    """The next piece of one tool call. Only its first has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
 class Delta:
     """The next piece of one choice."""
 
@@ -29,8 +41,10 @@ class Delta:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # one for each token, if asked for
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str = ""
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -38,6 +52,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 AnswerEvent = Echo | Delta | Usage
@@ -46,7 +61,10 @@ AnswerEvent = Echo | Delta | Usage
 class ChoiceText:
     """One choice's text. It depends only on the ids fed so far, so feeding them again rebuilds it."""
 
-    def __init__(self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, min_tokens: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, min_tokens: int, parts: Parts
+    ) -> None:
+        self.parts = parts
         self._tokenizer = tokenizer
         self._detokenizer = detokenizer
         self._stops = stops
@@ -60,23 +78,37 @@ class ChoiceText:
         """Return the text that this token releases."""
         self._tokens_owed -= 1
         may_stop = self._tokens_owed <= 0
-        if is_stop_token or token in self._tokenizer.control_tokens:
-            text = self._stops.feed(self._detokenizer.flush(), may_stop=may_stop)
-            name = self._tokenizer.pieces[token].decode(errors="replace")
-            return text + self._stops.feed(name, hidden=True, may_stop=may_stop)
-        return self._stops.feed(self._detokenizer.feed(token), may_stop=may_stop)
+        markup = self.parts.markup.get(token)
+        if not is_stop_token and (markup or token not in self._tokenizer.control_tokens):
+            text = self._detokenizer.flush() + markup if markup else self._detokenizer.feed(token)
+            return self._stops.feed(self.parts.feed(text), may_stop=may_stop)
+        text = self.parts.feed(self._detokenizer.flush())
+        if is_stop_token:
+            text += self.parts.finish("", cut=False)
+        text = self._stops.feed(text, may_stop=may_stop)
+        name = self._tokenizer.pieces[token].decode(errors="replace") if self.parts.in_text else ""
+        return text + self._stops.feed(name, hidden=True, may_stop=may_stop)
 
-    def flush(self) -> str:
+    def flush(self, cut: bool = False) -> str:
         """Return what is held back, since the choice has ended."""
-        return self._stops.feed(self._detokenizer.flush(), may_stop=False) + self._stops.flush()
+        text = self.parts.finish(self._detokenizer.flush(), cut)
+        return self._stops.feed(text, may_stop=self._tokens_owed <= 0) + self._stops.flush()
 
 
 class Answer:
     """All choices of one request."""
 
-    def __init__(self, request: Request, prompt: list[int], tokenizer: Tokenizer, end_strings: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        prompt: list[int],
+        tokenizer: Tokenizer,
+        end_strings: tuple[str, ...],
+        shape: Shape | None = None,
+    ) -> None:
         """`end_strings` end a choice as the request's stop strings do, but are not reported."""
         self._request = request
+        self._shape = shape or Shape(Markers({}))
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._usage = Usage(prompt_tokens=len(prompt))
@@ -89,6 +121,7 @@ class Answer:
                 Detokenizer(tokenizer, new_turn, pending),
                 StopMatcher(request.stop + end_strings),
                 request.min_tokens,
+                Parts(self._shape),
             )
             for index in range(request.n)
         }
@@ -116,6 +149,10 @@ class Answer:
         if event.finish == "error":
             log.error("Request %r failed in the engine: %s", self._request.id, event.error)
             raise RequestError("The model failed on this request; the server's log says why.", reason=Reason.INTERNAL)
+        if event.finish == "grammar_error":
+            form = self._request.output_format
+            name = f"output_format.{form.kind}" if form else "chat.tools"
+            raise RequestError(f"`{name}` could not be enforced to the end: {event.error.splitlines()[0]}", name)
         choice = self._open[event.choice]
         if event.token is not None:
             self._usage.completion_tokens += 1
@@ -123,13 +160,28 @@ class Answer:
             delta.text += choice.feed(event.token, event.finish == "stop")
             if event.score is not None:
                 delta.scores.append(event.score)
+        if event.finish and choice.stop_string is None:
+            delta.text += choice.flush(cut=event.finish == "length")
+        self._add_parts(delta, choice.parts)
         if (stop := choice.stop_string) is not None:
             delta.finish, delta.stop_string = "stop", stop if stop in self._request.stop else ""
-        elif event.finish:
+        else:
             delta.finish = event.finish
-            delta.text += choice.flush()
+        if delta.finish == "stop" and choice.parts.called:
+            delta.finish, delta.stop_string = "tool_calls", ""
         if delta.finish:
+            self._usage.reasoning_tokens += choice.parts.thought_tokens
             del self._open[event.choice]
+
+    def _add_parts(self, delta: Delta, parts: Parts) -> None:
+        thought, pieces = parts.take()
+        delta.reasoning += thought
+        for piece in pieces:
+            if delta.calls and delta.calls[-1].index == piece.index:
+                delta.calls[-1].arguments += piece.arguments
+            elif self._shape.tools:
+                call_id = piece.name and self._shape.tools[0].call_id(self._request.id, delta.index, piece.index)
+                delta.calls.append(CallDelta(piece.index, call_id, piece.name, piece.arguments))
 
     def _echo(self, event: PromptRead) -> Echo:
         given = self._request.prompt

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenport_server.engine.constraint import CONTROL
+from tokenport_server.engine.messages import CONTROL
 from tokenport_server.text.tokenizer import Tokenizer
 
 FLAG = "\ud800"  # half of a surrogate pair
@@ -40,12 +40,12 @@ class Markers:
             {text: i for i, text in added if i in tokenizer.control_tokens or text[0] + text[-1] in ("<>", "[]")}
         )
 
-    def pieces(self, tokenizer: Tokenizer) -> list[bytes]:
+    def pieces(self, tokenizer: Tokenizer) -> tuple[bytes, ...]:
         """Each token's bytes as grammars see them."""
         pieces = list(tokenizer.pieces)
         for token in self.tokens.values():
             pieces[token] = CONTROL + pieces[token]
-        return pieces
+        return tuple(pieces)
 
     def spelling(self, marker: str) -> str:
         """The marker as a parser reads it."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tokenport_server.backends.contract import Backend, TokenStream
@@ -10,9 +11,13 @@ from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.options import EngineInfo
 from tokenport_server.text.answer import Answer, AnswerEvent, Delta
+from tokenport_server.text.infill import Infill
+from tokenport_server.text.lark import Grammar
+from tokenport_server.text.parts import Shape
 from tokenport_server.text.request import Chat, Prompt, Request
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
+from tokenport_server.text.trial import Trials
 
 _RAW_PROMPT_MAX_TOKENS = 256
 # Tokenizing takes about a hundred times a text's size in memory.
@@ -26,6 +31,7 @@ class Job:
     request: Request
     tokens: TokenRequest
     answer: Answer
+    grammar: Grammar | None  # yet to be tried
 
 
 class Generation:
@@ -43,7 +49,7 @@ class Generation:
             raise StopAsyncIteration
         events = self._answer.fold(await self._stream.read())
         for event in events:
-            if isinstance(event, Delta) and event.finish == "stop":
+            if isinstance(event, Delta) and event.finish in ("stop", "tool_calls"):
                 self._stream.stop(event.index)  # the engine knows nothing of stop strings
         return events
 
@@ -53,7 +59,7 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
-    """`generate` belongs to the event loop. The other methods are pure, and may run in any thread."""
+    """`try_grammar` and `generate` belong to the event loop. The other methods are pure, and may run in any thread."""
 
     name: str
     backend: Backend
@@ -64,6 +70,14 @@ class ServedModel:
     defaults: Mapping[str, float]
     fingerprint: str
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @cached_property
+    def _infill(self) -> Infill | None:
+        return Infill.detect(self.tokenizer)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self.template.markers.tokens, self.tokenizer.size)
 
     @property
     def vocab_size(self) -> int:
@@ -83,18 +97,30 @@ class ServedModel:
         max_tokens = min(max(max_tokens, request.min_tokens), room)
         if not 0 < settings.get("top_k", 0) < self.vocab_size:
             settings["top_k"] = 0
+        shape = self._shape(request, prompt)
+        grammar = shape.grammar()
+        end_tokens = self.end_tokens
+        if not is_chat and self._infill and self._infill.is_asked_by(prompt):
+            end_tokens |= self._infill.end_tokens
         tokens = TokenRequest(
             prompt=prompt,
             max_tokens=max_tokens,
             min_tokens=min(request.min_tokens, max_tokens),
             sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
             choices={index: [] for index in range(request.n)},
-            stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | self.end_tokens,
+            stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | end_tokens,
             logprobs=request.logprobs,
             score_prompt=request.echo and request.logprobs is not None,
+            grammar=grammar.text if grammar else "",
+            thought_budget=shape.budget(request.thinking_budget, self.tokenizer),
         )
-        end_strings = self.template.end_strings if is_chat and not request.ignore_eos else ()
-        return Job(request, tokens, Answer(request, prompt, self.tokenizer, end_strings))
+        end_strings = self.template.end_strings if is_chat and not (request.ignore_eos or shape.form) else ()
+        return Job(request, tokens, Answer(request, prompt, self.tokenizer, end_strings, shape), grammar)
+
+    async def try_grammar(self, job: Job) -> None:
+        """Refuse a job whose grammar the engine could not compile."""
+        if job.grammar:
+            await self._trials.check(job.grammar, "output_format" if job.request.output_format else "chat.tools")
 
     def generate(self, job: Job) -> Generation:
         return Generation(job.answer, self.backend.generate(job.tokens))
@@ -112,12 +138,26 @@ class ServedModel:
         _check_ids(ids, self.tokenizer.size, "token_ids")
         return self.tokenizer.decode(ids)
 
+    def _shape(self, request: Request, prompt: list[int]) -> Shape:
+        chat, template = request.prompt, self.template
+        if not isinstance(chat, Chat):
+            return Shape(template.markers, request.output_format)
+        thought = template.thought
+        if thought:
+            thought = thought.after(self.tokenizer.decode(prompt[-24:]), chat.continue_final_message)
+        tools = (template.tools.form, chat.offer) if chat.offer else None
+        return Shape(template.markers, request.output_format, tools, thought)
+
     def _prompt_ids(self, request: Request) -> list[int]:
         prompt, context = request.prompt, self.info.context_length
         if isinstance(prompt, list):
             ids = prompt
-        elif (fewest := _characters(prompt) // self.tokenizer.longest_piece) > context:
+        elif (fewest := (_characters(prompt) + len(request.suffix)) // self.tokenizer.longest_piece) > context:
             raise _too_long(f"The prompt has at least {fewest:,} tokens; this model takes {context:,}.", prompt)
+        elif request.suffix and isinstance(prompt, str):
+            if self._infill is None:
+                raise RequestError("suffix needs a model with fill-in-the-middle tokens.", "suffix", Reason.UNSUPPORTED)
+            ids = self._infill.encode(prompt, request.suffix)
         else:
             ids = self.tokenize(prompt)
         if len(ids) > context:
@@ -137,7 +177,10 @@ def _field(prompt: Prompt) -> str:
 
 
 def _characters(prompt: str | Chat) -> int:
-    return len(prompt) if isinstance(prompt, str) else sum(len(message.text) for message in prompt.messages)
+    if isinstance(prompt, str):
+        return len(prompt)
+    calls = (call for message in prompt.messages for call in message.calls)
+    return sum(len(message.text) for message in prompt.messages) + sum(len(str(call.arguments)) for call in calls)
 
 
 def _too_long(message: str, prompt: Prompt) -> RequestError:

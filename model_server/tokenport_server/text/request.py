@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-Role = Literal["system", "user", "assistant"]
+from tokenport_server.text.grammar import OutputFormat
+from tokenport_server.text.tools.format import Call
+from tokenport_server.text.tools.offer import Offer
+
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True)
@@ -13,12 +17,16 @@ class Message:
     text: str
     name: str = ""
     reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # the call that a tool's turn answers
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: tuple[Message, ...]  # at least one
     continue_final_message: bool = False
+    offer: Offer | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
 
 Prompt = str | Chat | list[int]
@@ -40,3 +48,6 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     echo: bool = False
+    suffix: str = ""  # with a prompt of text
+    output_format: OutputFormat | None = None
+    thinking_budget: int | None = None

@@ -1,5 +1,6 @@
 """A chat to the tokens of its prompt."""
 
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,8 +10,13 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.text.markers import Markers
+from tokenport_server.text.reasoning import ThoughtTags
 from tokenport_server.text.request import Chat, Message
 from tokenport_server.text.tokenizer import Tokenizer
+from tokenport_server.text.tools.general import RESULT_TAGS, as_plain_turns
+from tokenport_server.text.tools.offer import Tool
+from tokenport_server.text.tools.table import detect_style
 
 # For a model that has no template.
 PLAIN_TEMPLATE = (
@@ -28,9 +34,15 @@ _FOLLOW_UP = Message("user", "Probe3")
 class ChatTemplate:
     """Templates are untrusted code, so all rendering is left to transformers' sandbox."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, tool_format: str | None = None) -> None:
         self.source = source
         self._tokenizer = tokenizer
+        named = tokenizer.pretrained.chat_template  # some models keep a second template for tools
+        is_own = isinstance(named, dict) and source == tokenizer.chat_template
+        self._tool_source = named.get("tool_use", source) if is_own else source
+        self._no_tools: list[Any] | None = None
+        if not self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
+            self._no_tools = []  # a template that was made for tools may loop over them without asking
         if _QUESTION.text not in self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
             raise StartupError(
                 "The chat template cannot render a plain user message. Give another with --chat-template."
@@ -40,22 +52,47 @@ class ChatTemplate:
         self._shows_later_system = self._probe(_RULE, _QUESTION, _ANSWER, _RULE, _FOLLOW_UP).count(_RULE.text) > 1
         self.end_tokens, self.end_strings = self._end_of_turn()
 
+        self.tools = detect_style(lambda messages, tools: self._probe(*messages, tools=tools), tool_format)
+        # Markup that we write is inside the messages, and so it is text even where the tokenizer has tokens for it.
+        ours = set() if self.tools.native else {*self.tools.form.markers, *RESULT_TAGS}
+        tokens = Markers.of(tokenizer).tokens
+        if ours & tokens.keys():
+            added = tokenizer.markers.values()
+            tokenizer.pretrained.chat_control_tokens = [text for text in added if text in ours or text in source]
+        self.markers = Markers({text: token for text, token in tokens.items() if text not in ours})
+        self.thought = ThoughtTags.detect(source, self.markers)
+        options = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+        self._reserved = {*options, "self", "messages", "conversations"}
+
     def encode(self, chat: Chat) -> list[int]:
         """Control tokens that the template writes count as such; those in the messages stay text."""
-        for messages in self._arrangements(chat.messages):
+        if taken := self._reserved & chat.variables.keys():
+            raise RequestError(f"chat_template_kwargs cannot set {min(taken)!r}.", "chat.chat_template_kwargs")
+        for messages, tools in self._attempts(chat):
             try:
                 ids = self._apply(
                     messages,
+                    tools,
                     add_generation_prompt=not chat.continue_final_message,
                     continue_final_message=chat.continue_final_message,
                     sanitize_control_tokens=True,
                     return_dict=False,
+                    **{name: self._keys_as_text(value) for name, value in chat.variables.items()},
                 )
             except Exception as error:  # a template can raise anything
                 refusal = str(error).partition("\n")[0]
             else:
                 return self._tokenizer.with_bos(ids)
         raise RequestError(f"The model's chat template refuses these messages: {refusal}", "chat.messages")
+
+    def _attempts(self, chat: Chat) -> Iterator[tuple[Sequence[Message], Sequence[Tool]]]:
+        """Templates that know tools still fail on some orders of turns, and on some schemas. We then write those."""
+        shown, form = chat.offer.shown if chat.offer else (), self.tools.form
+        options = [self.tools.for_template(chat.messages, shown)]
+        if self.tools.native and (shown or any(message.calls or message.role == "tool" for message in chat.messages)):
+            given = options[0][0]
+            options += (as_plain_turns(given, (), form), shown), (as_plain_turns(given, shown, form), ())
+        return ((messages, tools) for given, tools in options for messages in self._arrangements(given))
 
     def _arrangements(self, messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
         """The messages as given, and then in forms that stricter templates accept."""
@@ -79,22 +116,40 @@ class ChatTemplate:
                 return (), (line[0].rstrip(),)
         return (), ()
 
-    def _probe(self, *messages: Message) -> str:
+    def _probe(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
         """The rendered text, or nothing if the template refuses."""
         try:
-            return self._apply(messages, tokenize=False)
+            return self._apply(messages, tools, tokenize=False)
         except TemplateSyntaxError as error:
             raise StartupError(f"Line {error.lineno} of the chat template is not valid: {error.message}") from error
         except Exception:
             return ""
 
-    def _apply(self, messages: Sequence[Message], **options: bool) -> Any:
-        turns = [
-            # transformers leaves out the keys whose value is None.
-            {"role": m.role, "content": m.text, "name": m.name or None, "reasoning_content": m.reasoning or None}
-            for m in messages
-        ]
-        return self._tokenizer.pretrained.apply_chat_template(turns, chat_template=self.source, **options)
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], /, **options: Any) -> Any:
+        return self._tokenizer.pretrained.apply_chat_template(
+            [self._turn(message) for message in messages],
+            tools=[self._keys_as_text(tool.definition) for tool in tools] or self._no_tools,
+            chat_template=self._tool_source if tools else self.source,
+            **options,
+        )
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        functions = [{"name": call.name, "arguments": self._keys_as_text(call.arguments)} for call in message.calls]
+        calls = [{"id": c.id, "type": "function", "function": f} for c, f in zip(message.calls, functions, strict=True)]
+        return {  # transformers leaves out the keys whose value is None
+            "role": message.role,
+            "content": message.text,
+            "name": message.name or None,
+            "reasoning_content": message.reasoning or None,
+            "tool_calls": calls or None,
+            "tool_call_id": message.call_id or None,
+        }
+
+    def _keys_as_text(self, value: Any) -> Any:
+        """transformers keeps control tokens out of values only."""
+        if isinstance(value, dict):
+            return {self._tokenizer.as_text(key): self._keys_as_text(inner) for key, inner in value.items()}
+        return list(map(self._keys_as_text, value)) if isinstance(value, list) else value
 
 
 def _without_system(messages: Sequence[Message]) -> list[Message]:
@@ -102,5 +157,10 @@ def _without_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def _merged(messages: Sequence[Message]) -> list[Message]:
-    runs = (list(run) for _, run in groupby(messages, key=lambda message: message.role))
-    return [replace(run[-1], text="\n\n".join(message.text for message in run)) for run in runs]
+    merged: list[Message] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        calls = tuple(call for message in run for call in message.calls)
+        text = "\n\n".join(message.text for message in run if message.text or not message.calls)
+        merged += run if role == "tool" else [replace(run[-1], text=text, calls=calls)]
+    return merged

@@ -27,6 +27,8 @@ class Tokenizer:
 
         added = self._core.get_added_tokens_decoder()
         self.markers = {token: entry.content for token, entry in added.items() if entry.content.strip("▁ \t\r\n")}
+        longest_first = sorted(self.markers.values(), key=len, reverse=True)
+        self._any_marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.control_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.end_tokens = () if pretrained.eos_token_id is None else (pretrained.eos_token_id,)
 
@@ -55,6 +57,18 @@ class Tokenizer:
         """The text's own tokens. Control tokens in it count as such."""
         # Only the batch call lets other threads run meanwhile.
         return self._core.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_text(self, text: str, continuing: bool = False) -> list[int]:
+        """Control tokens in it stay text. If `continuing`, SentencePiece puts no space before it."""
+        lead = "\n" if continuing and self.adds_space else ""
+        ids = self.pretrained(self.as_text(lead + text), add_special_tokens=False, sanitize_control_tokens=True)
+        return ids["input_ids"][len(self.encode(lead)) :]
+
+    def as_text(self, text: str) -> str:
+        """Marks the added tokens in a text, as transformers does to keep them from counting as such."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        return mark_control_tokens(text, self._any_marker)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Begin with BOS, if this tokenizer begins texts so and the ids do not have it yet."""

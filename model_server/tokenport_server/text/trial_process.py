@@ -9,7 +9,8 @@ import time
 
 from llguidance import LLTokenizer
 
-from tokenport_server.engine.constraint import CONTROL, grammar_tokenizer, new_matcher
+from tokenport_server.engine.constraint import grammar_tokenizer, new_matcher
+from tokenport_server.engine.messages import CONTROL
 
 _SECONDS = 0.45  # of processor time, so that a busy machine refuses nothing that an idle one takes
 _STACK_BYTES = 1 << 20  # less than the engine's compiling thread has on any system

@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import Any, Protocol
 
 from tokenport_server.text.lark import Lark
-from tokenport_server.text.markers import Pattern
+from tokenport_server.text.markers import Marker, Pattern
 from tokenport_server.text.schemas import WHITESPACE
 from tokenport_server.text.tools.offer import Tool
 
@@ -86,6 +86,11 @@ class ToolFormat:
     reader: Callable[[Tool], ArgumentReader] = JsonReader
     bare_key: str | None = None  # set where a JSON call may open the answer with no marker: its arguments' key
     short_ids: bool = False  # templates insist on nine letters or digits
+
+    @property
+    def markers(self) -> set[str]:
+        parts = (*self.opening, *self.naming, *self.closing, *(self.between or ()), *self.ending)
+        return {part for part in parts if isinstance(part, Marker)}
 
     def call_id(self, request_id: str, choice: int, index: int) -> str:
         """The same on every replica."""

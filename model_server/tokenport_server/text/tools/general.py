@@ -1,35 +1,37 @@
 """For a template that ignores tools, or has a format that we do not know: tools, calls and results as plain turns."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import groupby
 
+from tokenport_server.text.request import Message
 from tokenport_server.text.tools.format import Call, ToolFormat, to_json
 from tokenport_server.text.tools.offer import Tool
 
-Turn = dict[str, Any]
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
-def as_plain_turns(turns: Sequence[Turn], tools: Sequence[Tool], form: ToolFormat) -> list[Turn]:
-    plain: list[Turn] = []
-    for index, turn in enumerate(turns):
-        if turn["role"] == "tool":
-            result = turn["content"].replace("</tool_response>", "<\\/tool_response>")
-            text = f"<tool_response>\n{result}\n</tool_response>"
-            if index and turns[index - 1]["role"] == "tool":
-                plain[-1]["content"] += f"\n{text}"
-            else:
-                plain.append({"role": "user", "content": text})
-        elif "tool_calls" in turn:
-            calls = form.write([Call(call["id"], **call["function"]) for call in turn["tool_calls"]])
-            rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-            plain.append(rest | {"content": f"{turn['content']}\n{calls}".lstrip("\n")})
+def as_plain_turns(messages: Sequence[Message], tools: Sequence[Tool], form: ToolFormat) -> list[Message]:
+    plain: list[Message] = []
+    for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
+        if is_result:
+            plain.append(Message("user", "\n".join(_result(message.text) for message in run)))
         else:
-            plain.append(turn)
+            plain += (_with_calls(message, form) if message.calls else message for message in run)
     if not tools:
         return plain
-    if plain[0]["role"] == "system":
-        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{_instructions(tools, form)}"}, *plain[1:]]
-    return [{"role": "system", "content": _instructions(tools, form)}, *plain]
+    if plain[0].role == "system":
+        return [replace(plain[0], text=f"{plain[0].text}\n\n{_instructions(tools, form)}"), *plain[1:]]
+    return [Message("system", _instructions(tools, form)), *plain]
+
+
+def _result(text: str) -> str:
+    start, end = RESULT_TAGS
+    return "\n".join([start, text.replace(end, end.replace("/", "\\/")), end])  # a result cannot close itself
+
+
+def _with_calls(message: Message, form: ToolFormat) -> Message:
+    return replace(message, text=f"{message.text}\n{form.write(message.calls)}".lstrip("\n"), calls=())
 
 
 def _instructions(tools: Sequence[Tool], form: ToolFormat) -> str:

@@ -62,7 +62,8 @@ class CallParser:
         """What was held back in case it became a call, unless it was `cut` after the marker that begins one."""
         if self._required or self._place not in (_Place.START, _Place.TEXT):
             return ""
-        return "" if self._marker in self._held and (cut or self._marker[0] == FLAG) else self._held
+        held, self._held = self._held, ""
+        return "" if self._marker in held and (cut or self._marker[0] == FLAG) else held
 
     def _start(self) -> None:
         bare = self._bare and self._bare.match(self._held, partial=True)

@@ -1,0 +1,52 @@
+"""The parts of a protobuf request that are about tools and output formats."""
+
+from typing import Any
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_server.errors import RequestError
+from tokenport_server.text import schemas
+from tokenport_server.text.grammar import OutputFormat
+from tokenport_server.text.tools.format import Call
+from tokenport_server.text.tools.offer import Offer, ToolChoice, ToolText, read_offer
+
+_MOST_TOOLS = 1024
+_CHOICES: dict[int, ToolChoice] = {
+    pb.TOOL_CHOICE_UNSPECIFIED: "auto",
+    pb.TOOL_CHOICE_AUTO: "auto",
+    pb.TOOL_CHOICE_NONE: "none",
+    pb.TOOL_CHOICE_REQUIRED: "required",
+    pb.TOOL_CHOICE_NAMED: "named",
+}
+
+
+def read_output_format(form: pb.OutputFormat) -> OutputFormat | None:
+    kind: Any = form.WhichOneof("format")
+    if kind is None:
+        return None
+    return OutputFormat(kind, tuple(form.choices.values) if kind == "choices" else (getattr(form, kind),), form.strict)
+
+
+def read_tools(chat: pb.Chat) -> Offer | None:
+    if chat.tool_choice not in _CHOICES:
+        raise RequestError("chat.tool_choice must be auto, none, required or named.", "chat.tool_choice")
+    if len(chat.tools) > _MOST_TOOLS:
+        raise RequestError(f"chat.tools has {len(chat.tools):,} tools; the limit is {_MOST_TOOLS:,}.", "chat.tools")
+    texts = [ToolText(tool.name, tool.description, tool.parameters, tool.strict) for tool in chat.tools]
+    parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    return read_offer(texts, _CHOICES[chat.tool_choice], chat.tool_name, parallel)
+
+
+def read_calls(message: pb.Message, path: str) -> tuple[Call, ...]:
+    if message.tool_calls and message.role != pb.ROLE_ASSISTANT:
+        raise RequestError("Only an assistant's turn can have tool calls.", f"{path}tool_calls")
+    return tuple(
+        Call(call.id, call.name, schemas.read_object(call.arguments or "{}", f"{path}tool_calls[{at}].arguments"))
+        for at, call in enumerate(message.tool_calls)
+    )
+
+
+def read_variables(chat: pb.Chat) -> dict[str, Any]:
+    if not chat.chat_template_kwargs:
+        return {}
+    schemas.check_size([chat.chat_template_kwargs], "chat.chat_template_kwargs")
+    return schemas.read_object(chat.chat_template_kwargs, "chat.chat_template_kwargs")
