@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Way = Literal["fused", "paged", "per-sequence"]
+Rounding = Literal["q8", "q4", "nf4", "fp4", "int8", "fp8"]
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -13,12 +14,15 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     path: str  # a local folder: downloading comes before the engine
     device: str | None = None
     dtype: str | None = None
+    quantize: Rounding | None = None
     context_length: int | None = None
     kv_cache_bytes: int | None = None
     max_sequences: int | None = None  # in one step
     step_tokens: int | None = None  # one step's token budget
     threads: int | None = None
     runner: Way | None = None  # the first way to try; a model may still fall back from it
+    attn_implementation: str | None = None  # one of transformers'; it selects the per-sequence way
+    device_map: Literal["auto"] | None = None  # so does this
     trust_remote_code: bool = False
     random_weights: bool = False
 
@@ -26,6 +30,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 class EngineInfo(Struct, frozen=True, kw_only=True):
     device: str
     dtype: str
+    quantization: str = ""  # empty if there is none
     runner: str
     context_length: int
     vocab_size: int  # the model's rows, which may be more or fewer than the tokenizer's

@@ -15,7 +15,7 @@ class Quantized:
     A 4-bit code still takes a byte here, so hold one layer at a time in this form.
     """
 
-    codes: Tensor  # [outputs, inputs] int8, signed: -8 to 7 with 4 bits
+    codes: Tensor  # [outputs, inputs] int8, signed: -8 to 7 with 4 bits. Off the CPU decoder, also float8_e4m3fn
     bits: int  # 4 or 8
     scales: Tensor  # [outputs, groups]; a group is a run of columns, and a multiple of 16 long
     offsets: Tensor | None = None  # [outputs, groups]
@@ -35,7 +35,7 @@ class Quantized:
 
     def float(self) -> Tensor:
         """The weights that the codes stand for: [outputs, inputs] in float32."""
-        values = self.codes.unflatten(1, (-1, self.group)) * self.scales.float()[..., None]
+        values = self.codes.float().unflatten(1, (-1, self.group)).mul_(self.scales.float()[..., None])
         if self.offsets is not None:
             values += self.offsets.float()[..., None]
         return values.flatten(1) if self.order is None else values.flatten(1)[:, self.order.argsort()]

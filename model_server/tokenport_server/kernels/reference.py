@@ -1,6 +1,6 @@
 """Every kernel in plain torch, for any device. `select.Kernels` says what each one does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,15 +10,26 @@ from torch.nn import functional
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.device_batch import DeviceBatch, tiles_of, upload
+from tokenport_server.kernels.packed import Packed
 
 CAPTURABLE = False  # attention is planned on the host
 
 _GROUP_PAIRS = 1 << 15  # of a row and a key: bounds what one attention call gathers, unless it has a single tile
+_WIDENED_WEIGHTS = 1 << 21  # at a time, so that a large matrix is never held wide
 _FREE_PADDING = 64  # keys: so few cost less than another call
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
+
+
+def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if weight.order is not None:
+        x, weight = x[:, weight.order], replace(weight, order=None)
+    step = max(_WIDENED_WEIGHTS // x.shape[1], 1)
+    parts = (weight[first : first + step].unpack().float() for first in range(0, len(weight.codes), step))
+    product = torch.cat([functional.linear(x, part.to(x.dtype)) for part in parts], dim=1)
+    return product if bias is None else product.add_(bias)
 
 
 def add_norm(delta: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

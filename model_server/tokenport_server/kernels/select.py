@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.packed import Packed
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[rows, inputs] times the transpose of [outputs, inputs]."""
+
+    def packed_linear(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+        """`linear` over quantized weights, which are never widened whole."""
 
     def add_norm(self, delta: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         """The RMS norm of `residual + delta`, and that sum."""

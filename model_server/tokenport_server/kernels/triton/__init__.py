@@ -5,10 +5,22 @@ A model's sizes are compile-time constants and a batch's never are, so each kern
 
 from tokenport_server.kernels.triton.attention import attend
 from tokenport_server.kernels.triton.cache import rope_store, store
+from tokenport_server.kernels.triton.packed import packed_linear
 from tokenport_server.kernels.triton.picking import pick
 from tokenport_server.kernels.triton.products import add_norm_linear, linear
 from tokenport_server.kernels.triton.rowwise import activate, add_norm
 
-__all__ = ["CAPTURABLE", "activate", "add_norm", "add_norm_linear", "attend", "linear", "pick", "rope_store", "store"]
+__all__ = [
+    "CAPTURABLE",
+    "activate",
+    "add_norm",
+    "add_norm_linear",
+    "attend",
+    "linear",
+    "packed_linear",
+    "pick",
+    "rope_store",
+    "store",
+]
 
 CAPTURABLE = True

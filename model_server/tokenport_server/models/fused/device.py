@@ -9,6 +9,8 @@ from torch.nn import functional
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.packed import Packed
+from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.kernels.select import Kernels
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.fused.weights import DecoderWeights, LayerWeights, Linear
@@ -18,18 +20,21 @@ class _Product:
     """A linear layer. Every matrix product of the decoder goes through one."""
 
     def __init__(self, linear: Linear, kernels: Kernels) -> None:
-        self._weight = linear.weight.contiguous()
+        weight = linear.weight
+        self._weight = Packed.of(weight) if isinstance(weight, Quantized) else weight.contiguous()
         self._bias = linear.bias
         self._kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:
+        if isinstance(self._weight, Packed):
+            return self._kernels.packed_linear(x, self._weight, self._bias)
         return self._kernels.linear(x, self._weight, self._bias)
 
     def after_norm(
         self, delta: Tensor, residual: Tensor, norm: Tensor, epsilon: float, gated: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The product of the norm of `residual + delta`, activated if `gated`; and that sum."""
-        if len(delta) == 1:
+        if len(delta) == 1 and isinstance(self._weight, Tensor):
             return self._kernels.add_norm_linear(delta, residual, norm, epsilon, self._weight, self._bias, gated)
         normed, residual = self._kernels.add_norm(delta, residual, norm, epsilon)
         product = self(normed)
@@ -75,8 +80,9 @@ class DeviceDecoder:
     def __init__(self, weights: DecoderWeights, kernels: Kernels) -> None:
         self.kernels = kernels
         self.shape = weights.shape
-        self.device = weights.embedding.device
-        self._embedding = weights.embedding
+        self.device = weights.final_norm.device
+        table = weights.embedding
+        self._embedding = table.float().to(weights.final_norm.dtype) if isinstance(table, Quantized) else table
         self._layers = [
             _Layer(layer, window, self.shape.norm_epsilon, kernels)
             for layer, window in zip(weights.layers, self.shape.windows, strict=True)

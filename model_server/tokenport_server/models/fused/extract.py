@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.models.fused.weights import DecoderShape, DecoderWeights, LayerWeights, Linear
+from tokenport_server.models.quantized.linear import QuantizedLinear, join
 
 
 def _no_windows(config: PreTrainedConfig) -> list[int]:
@@ -52,7 +54,7 @@ def take_weights(model: Any) -> DecoderWeights:
     """
     config, body = model.config, model.model
     embedding = body.embed_tokens.weight.detach()
-    tied = model.lm_head.weight is body.embed_tokens.weight
+    tied = getattr(model.lm_head, "weight", None) is body.embed_tokens.weight
     return DecoderWeights(
         shape=DecoderShape(
             hidden=config.hidden_size,
@@ -62,12 +64,12 @@ def take_weights(model: Any) -> DecoderWeights:
             head_dim=body.layers[0].self_attn.head_dim,
             vocab=len(embedding),
             norm_epsilon=config.rms_norm_eps,
-            windows=tuple(_FAMILIES[config.model_type](config)),
+            windows=tuple(_FAMILIES[config.model_type](config)[: len(body.layers)]),
         ),
         embedding=embedding,
         layers=_take_layers(body.layers),
         final_norm=body.norm.weight.detach(),
-        head=embedding if tied else model.lm_head.weight.detach(),
+        head=embedding if tied else _weight(model.lm_head),
         rope_frequencies=body.rotary_emb.inv_freq.float(),
         rope_scale=float(body.rotary_emb.attention_scaling),
     )
@@ -93,7 +95,14 @@ def _read_layer(layer: Any) -> LayerWeights:
     )
 
 
-def _join(*parts: nn.Linear) -> Linear:
-    weight = torch.cat([part.weight.detach() for part in parts])
+def _weight(layer: Any) -> torch.Tensor | Quantized:
+    return layer.quantized() if isinstance(layer, QuantizedLinear) else layer.weight.detach()
+
+
+def _join(*parts: Any) -> Linear:
+    weights: list[Any] = [_weight(part) for part in parts]
+    if len({type(weight) for weight in weights}) > 1:
+        raise ValueError("of layers that read the same inputs, only some are quantized")
+    weight = join(weights) if isinstance(weights[0], Quantized) else torch.cat(weights)
     bias = None if parts[0].bias is None else torch.cat([part.bias.detach() for part in parts])
     return Linear(weight, bias)

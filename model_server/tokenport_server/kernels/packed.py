@@ -1,0 +1,45 @@
+"""Quantized weights as a torch device holds them: two 4-bit codes to a byte."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tokenport_server.kernels.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A `Quantized` whose tensors are contiguous. A 4-bit code is held plus 8, the even column's in the low half."""
+
+    codes: Tensor  # [outputs, inputs * bits / 8]: uint8 with 4 bits, else int8 or float8_e4m3fn
+    scales: Tensor
+    offsets: Tensor | None
+    order: Tensor | None
+
+    @staticmethod
+    def of(weight: Quantized, device: torch.device | None = None) -> "Packed":
+        codes = weight.codes
+        if weight.bits == 4:
+            unsigned = (codes + 8).view(torch.uint8)
+            codes = unsigned[:, 0::2] | unsigned[:, 1::2] << 4
+
+        def held(tensor: Tensor) -> Tensor:  # a copy, since a view would keep its checkpoint's file mapped
+            return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+        offsets, order = (None if tensor is None else held(tensor) for tensor in (weight.offsets, weight.order))
+        return Packed(held(codes), held(weight.scales), offsets, order)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    def unpack(self) -> Quantized:
+        codes = self.codes
+        if self.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1).view(torch.int8).sub_(8)
+        return Quantized(codes, self.bits, self.scales, self.offsets, self.order)
+
+    def __getitem__(self, outputs: Tensor | slice) -> "Packed":
+        offsets = None if self.offsets is None else self.offsets[outputs]
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], offsets=offsets)

@@ -1,0 +1,61 @@
+"""A linear layer over quantized weights, for any transformers model on any device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tokenport_server.kernels.packed import Packed
+from tokenport_server.kernels.quantized import Quantized
+from tokenport_server.kernels.select import select_kernels
+
+
+class QuantizedLinear(nn.Module):
+    """The weights stay packed, and each product widens only what it is reading."""
+
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor | None
+    order: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        for name, tensor in {**vars(Packed.of(weight)), "bias": None if bias is None else bias.detach()}.items():
+            self.register_buffer(name, tensor)
+
+    def quantized(self) -> Quantized:
+        return self._packed().unpack()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, self.in_features).contiguous()
+        product = select_kernels(x.device).packed_linear(rows, self._packed(), self.bias)
+        return product.view(*x.shape[:-1], self.out_features)
+
+    def _packed(self) -> Packed:
+        return Packed(self.codes, self.scales, self.offsets, self.order)
+
+
+def join(parts: Sequence[Quantized]) -> Quantized:
+    """One matrix with the outputs of each part in turn, in the narrowest form that holds them all."""
+    first = parts[0]
+    if len({part.codes.dtype for part in parts}) > 1:
+        raise ValueError("layers that read the same inputs mix integer and FP8 weights")
+    if not all(_same(part.order, first.order) for part in parts):
+        raise ValueError("layers that read the same inputs were quantized in different orders")
+    group = math.gcd(*(part.group for part in parts))
+
+    def regrouped(values: list[Tensor]) -> Tensor:
+        return torch.cat([each.repeat_interleave(first.shape[1] // group // each.shape[1], dim=1) for each in values])
+
+    offsets = None
+    if any(part.offsets is not None for part in parts):
+        offsets = regrouped([torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts])
+    codes, scales = torch.cat([part.codes for part in parts]), regrouped([part.scales for part in parts])
+    return Quantized(codes, max(part.bits for part in parts), scales, offsets, first.order)
+
+
+def _same(order: Tensor | None, other: Tensor | None) -> bool:
+    return order is other if order is None or other is None else torch.equal(order, other)
