@@ -11,9 +11,9 @@ from tokenport_server.text.model import ServedModel
 _EXAMPLE = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
 
 
-def banner(model: ServedModel, grpc: Address, http: Address | None) -> str:
+def _describe(model: ServedModel) -> dict[str, str]:
     info = model.info
-    rows = {
+    return {
         "Model": model.name,
         "Device": info.device,
         "Dtype": info.dtype,
@@ -21,8 +21,13 @@ def banner(model: ServedModel, grpc: Address, http: Address | None) -> str:
         "Context": f"{info.context_length:,} tokens",
         "KV cache": f"{info.kv_cache_tokens:,} tokens, {info.kv_cache_bytes / 1e6:,.0f} MB",
         "Sampling": ", ".join(f"{name} {value}" for name, value in model.defaults.items()) or "temperature 1.0",
-        "gRPC": str(grpc),
     }
+
+
+def banner(served: ServedModel | list[str], grpc: Address, http: Address | None) -> str:
+    """`served` is the one loaded model, or the names of those that load on first use."""
+    rows = {"Models": ", ".join(served)} if isinstance(served, list) else _describe(served)
+    rows["gRPC"] = str(grpc)
     if http:
         rows["OpenAI API"] = f"http://{http}/v1"
         url = f"http://{http.reachable()}/v1/chat/completions"

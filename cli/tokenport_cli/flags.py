@@ -13,3 +13,13 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     flag = next(name for name in names if name.startswith("--")).split("/")[0]
     variable = "TOKENPORT_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(*names, **{"envvar": variable, "show_envvar": True, "show_default": True, **settings})
+
+
+def admin_key_option(allows: str) -> Callable[[Command], Command]:
+    return option("--admin-key", type=_key, metavar="KEY", help=allows, show_default="these are off")
+
+
+def _key(text: str) -> str:
+    if not all("!" <= character <= "~" for character in text):
+        raise ValueError("A key travels in a header, so it must be printable ASCII without spaces.")
+    return text

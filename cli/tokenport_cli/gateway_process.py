@@ -1,6 +1,7 @@
 """The gateway as a child of `tokenport serve`."""
 
 import asyncio
+import os
 import re
 import shutil
 import subprocess
@@ -22,9 +23,10 @@ class GatewayProcess:
 
     _child: subprocess.Popen[str]
 
-    def __init__(self, address: Address, cors_origins: Sequence[str]) -> None:
+    def __init__(self, address: Address, cors_origins: Sequence[str], admin_key: str | None) -> None:
         self.address = address
         self._cors_origins = cors_origins
+        self._admin_key = admin_key
         self._listening = asyncio.Event()
 
     def start(self, backend: Address) -> None:
@@ -36,13 +38,14 @@ class GatewayProcess:
             [sys.executable, "-P", "-m", "tokenport_cli", "gateway", "--exit-with-stdin", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env={**os.environ, "TOKENPORT_ADMIN_KEY": self._admin_key or ""},  # any user can read a command line
             text=True,
             process_group=0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
 
     async def watch(self) -> None:
-        """Learn the real port and pass the child's output on. Raises StartupError when the child exits."""
+        """Learn the real port and pass the child's output on. Returns when the child exits, or raises StartupError."""
         output = cast(TextIO, self._child.stdout)
         while line := await asyncio.to_thread(output.readline):
             if match := _LISTENING.match(line):
@@ -50,7 +53,8 @@ class GatewayProcess:
                 self._listening.set()
                 break
         await asyncio.to_thread(shutil.copyfileobj, output, sys.stdout, 1)
-        raise StartupError(f"The gateway exited with status {await asyncio.to_thread(self._child.wait)}.")
+        if status := await asyncio.to_thread(self._child.wait):
+            raise StartupError(f"The gateway exited with status {status}.")
 
     async def ready(self) -> None:
         """Return when a request to the gateway would be answered."""

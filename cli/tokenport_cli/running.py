@@ -1,11 +1,14 @@
-"""A model server's life, from its first port to the signal that ends it."""
+"""A model server's life, from its first port to whatever ends it."""
 
 import asyncio
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -16,20 +19,49 @@ from tokenport_cli.gateway_process import GatewayProcess
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.errors import StartupError
 from tokenport_server.loading import ModelOptions, load_model
+from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.request_log import RequestLog
+from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
+from tokenport_server.text.model import ServedModel
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
 else:
     from uvloop import new_event_loop
 
+# Gets the model that was loaded at the start, if one was, and the real addresses of gRPC and of HTTP.
+OnReady = Callable[[ServedModel | None, Address, Address | None], None]
 
-def run(options: ModelOptions, address: Address, gateway: GatewayProcess | None) -> NoReturn:
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """What an operator chooses about a server, apart from its models. The fields are named for the flags."""
+
+    host: str
+    grpc_port: int
+    port: int | None = None  # None: there is no gateway
+    cors_origin: Sequence[str] = ()
+    admin_key: str | None
+    request_log: str | None
+    log_content: bool
+
+
+def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Site) -> NoReturn:
+    """Serve as this process's one job, until a signal."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tokenport_server").setLevel(logging.INFO)
+    loaders = {options.name: partial(load_model, options, ProcessBackend) for options in models}
+    loop, stopping = new_event_loop(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+
+    def announce(model: ServedModel | None, grpc: Address, http: Address | None) -> None:
+        click.echo(banner(model or list(loaders), grpc, http))
+
     status = 0
     try:
-        new_event_loop().run_until_complete(_serve(options, address, gateway))
+        loop.run_until_complete(serve_until(stopping, Catalog(loaders, limits, preload), site, announce))
     except StartupError as error:
         click.echo(f"Error: {error}", err=True)
         status = 1
@@ -38,42 +70,38 @@ def run(options: ModelOptions, address: Address, gateway: GatewayProcess | None)
     os._exit(status)
 
 
-async def _serve(options: ModelOptions, address: Address, gateway: GatewayProcess | None) -> None:
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
-
+async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_ready: OnReady) -> None:
+    """POST /shutdown ends it too. Raises StartupError."""
     async with AsyncExitStack() as cleanup:
-        address.check_free("--grpc-port" if gateway else "--port")
-        server = RpcServer(options.name)
+        address = Address(site.host, site.grpc_port)
+        address.check_free("--port" if site.port is None else "--grpc-port")
+        request_log = RequestLog(site.request_log, site.log_content) if site.request_log else None
+        if request_log:
+            cleanup.push_async_callback(asyncio.to_thread, request_log.close)
+        server = RpcServer(catalog, site.admin_key, request_log)
         address = address._replace(port=await server.start(str(address)))
         cleanup.push_async_callback(server.stop)
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
-        if gateway:
+        gateway = None
+        if site.port is not None:
+            gateway = GatewayProcess(Address(site.host, site.port), site.cors_origin, site.admin_key)
             gateway.start(backend=address.reachable())
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))
-        tasks.append(asyncio.create_task(_serve_model(options, server, address, gateway)))
+        cleanup.push_async_callback(catalog.close)
 
+        async def get_ready() -> None:
+            model = await catalog.start()
+            if gateway:
+                await gateway.ready()
+            on_ready(model, address, gateway.address if gateway else None)
+            del model  # it may be unloaded long before the server ends
+            await asyncio.Future()
+
+        tasks.append(asyncio.create_task(get_ready()))
         done, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
         if not stopping.is_set():
             done.pop().result()
-
-
-async def _serve_model(options: ModelOptions, server: RpcServer, grpc: Address, gateway: GatewayProcess | None) -> None:
-    """Runs until it is cancelled. The server outlives its engine, to tell callers that it is not serving."""
-    model = await load_model(options, ProcessBackend)
-    try:
-        await server.offer(model)
-        async with asyncio.TaskGroup() as group:
-            group.create_task(server.watch(model))
-            if gateway:
-                await gateway.ready()
-            click.echo(banner(model, grpc, gateway.address if gateway else None))
-            await asyncio.Future()
-    finally:
-        await server.withdraw("The server is shutting down.")
-        await model.backend.close()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from tokenport_cli.addresses import Address
-from tokenport_cli.flags import Command, option
+from tokenport_cli.config import read_config
+from tokenport_cli.flags import Command, admin_key_option, option
 from tokenport_server.options import EngineOptions, Way
 
 if TYPE_CHECKING:
@@ -117,34 +117,79 @@ def _model_options(
     )
 
 
+def _server_flags(command: Command) -> Command:
+    flags = [
+        option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
+        option("--max-loaded", type=_COUNT, help="The most models in memory at once.", show_default="all that fit"),
+        option(
+            "--idle-unload",
+            type=_COUNT,
+            metavar="SECONDS",
+            help="Unload a model that has had no request for this long.",
+            show_default="never",
+        ),
+        admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
+        option(
+            "--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, kept 30 days."
+        ),
+        option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def model_flags() -> list[click.Parameter]:
+    return click.command()(_model_flags(lambda: None)).params
+
+
+def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, **given: Any) -> None:
+    from tokenport_cli.running import Site, run
+    from tokenport_server.rpc.residency import Limits
+
+    if given["log_content"] and not given["request_log"]:
+        raise click.UsageError("--log-content needs --request-log.")
+    shared = {key: given.pop(key) for key in ("model", *(str(flag.name) for flag in model_flags()))}
+    if config is None:
+        tables = [{"model": shared["model"] or _DEFAULT_MODEL}]
+    elif shared["model"] or shared["name"]:
+        raise click.UsageError("--config names the models, so give neither MODEL nor --name with it.")
+    else:
+        try:
+            tables = read_config(config, model_flags())
+        except ValueError as error:
+            raise click.ClickException(f"{config}: {error}") from None
+    models = [_model_options(**shared | table) for table in tables]
+    run(models, Limits(max_loaded, idle_unload), preload=config is None, site=Site(**given))
+
+
 @click.command()
-@click.argument("model", default=_DEFAULT_MODEL, envvar="TOKENPORT_MODEL")
+@click.argument("model", required=False, envvar="TOKENPORT_MODEL")
 @option("--host", default="127.0.0.1", help="The address that both ports listen on.")
 @option("--port", type=_PORT, default=8000, help="The port of the OpenAI API; 0 picks a free one.")
 @option("--grpc-port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
 @option("--cors-origin", multiple=True, help="A web origin that may call the OpenAI API. Repeat it for more.")
+@_server_flags
 @_model_flags
-def serve(host: str, port: int, grpc_port: int, cors_origin: tuple[str, ...], **model: Any) -> None:
+def serve(**given: Any) -> None:
     """Serve a model over gRPC and through the OpenAI API.
 
     MODEL is a hub id or a folder. The default is HuggingFaceTB/SmolLM2-360M-Instruct.
     """
-    from tokenport_cli.gateway_process import GatewayProcess
-    from tokenport_cli.running import run
-
-    run(_model_options(**model), Address(host, grpc_port), GatewayProcess(Address(host, port), cors_origin))
+    _run(**given)
 
 
 @click.command("model-server")
-@click.argument("model", envvar="TOKENPORT_MODEL")
+@click.argument("model", required=False, envvar="TOKENPORT_MODEL")
 @option("--host", default="127.0.0.1", help="The address to listen on.")
 @option("--port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
+@_server_flags
 @_model_flags
-def model_server(host: str, port: int, **model: Any) -> None:
+def model_server(port: int, **given: Any) -> None:
     """Serve a model over gRPC only.
 
     MODEL is a hub id or a folder.
     """
-    from tokenport_cli.running import run
-
-    run(_model_options(**model), Address(host, port), None)
+    if not (given["model"] or given["config"]):
+        raise click.UsageError("Give a MODEL, or --config.")
+    _run(grpc_port=port, **given)

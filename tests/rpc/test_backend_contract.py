@@ -18,6 +18,8 @@ from tokenport_server.checkpoint import locate
 from tokenport_server.engine.messages import TokenMade
 from tokenport_server.loading import ModelOptions, load_model
 from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
 
 WAIT = 20
@@ -53,6 +55,12 @@ class ScriptedBackend:
         self.streams.put(stream := ScriptedStream(request))
         return stream
 
+    async def lost(self):
+        await asyncio.Future()
+
+    async def close(self):
+        pass
+
 
 @pytest.fixture(scope="module")
 def run():
@@ -77,21 +85,24 @@ def model(run, tmp_path_factory):
 
 
 @pytest.fixture
-def loading(run):
+def loading(run, model):
+    catalog = Catalog({"m": lambda: asyncio.sleep(0, model)}, Limits(), preload=True)
+
     async def start():
-        server = RpcServer("m")
+        server = RpcServer(catalog)
         return server, await server.start("127.0.0.1:0")
 
     server, port = run(start())
     with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-        yield server, channel
+        yield catalog, channel
+    run(catalog.close())
     run(server.stop())
 
 
 @pytest.fixture
 def stub(run, loading, model):
-    server, channel = loading
-    run(server.offer(model))
+    catalog, channel = loading
+    run(catalog.start())
     return InferenceServiceStub(channel)
 
 
@@ -106,7 +117,7 @@ def begin(stub, model):
 
 
 def test_health_and_calls_wait_for_the_model(run, loading, model):
-    server, channel = loading
+    catalog, channel = loading
 
     def health():
         requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "tokenport.v1.InferenceService")]
@@ -115,7 +126,7 @@ def test_health_and_calls_wait_for_the_model(run, loading, model):
     assert health() == {health_pb2.HealthCheckResponse.NOT_SERVING}
     error = InferenceServiceStub(channel).Generate.future(pb.GenerateRequest(prompt="a")).exception()
     assert (error.code(), details(error)) == (grpc.StatusCode.UNAVAILABLE, ("UNAVAILABLE", None))
-    run(server.offer(model))
+    run(catalog.start())
     assert health() == {health_pb2.HealthCheckResponse.SERVING}
 
 

@@ -48,8 +48,8 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
             return ApiError(503, "unavailable", "No model server is available. Try again shortly.")
         case DeadlineExceededError():
             return ApiError(504, "timeout", "The model server took too long.")
-        case TokenportError(reason="INTERNAL"):
-            return ApiError(500, "internal", str(error))
+        case TokenportError(reason="INTERNAL" | "MODEL_LOAD_FAILED"):
+            return ApiError(500, error.reason.lower(), str(error))
     _log.error("A request failed.", exc_info=error)
     return ApiError(500, "internal", "The request failed; the gateway's log has the cause.")
 

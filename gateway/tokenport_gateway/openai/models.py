@@ -24,5 +24,6 @@ def _describe(model: pb.Model) -> JsonObject:
         "object": "model",
         "created": model.created,
         "owned_by": "tokenport",
-        "max_model_len": model.context_length,
+        "max_model_len": model.context_length or None,
+        "state": pb.ModelState.Name(model.state).removeprefix("MODEL_STATE_").lower(),
     }

@@ -1,30 +1,225 @@
-"""The one place where a request's model is looked up."""
+"""The models that the operator listed: the one place where a request's model is looked up, loaded and held."""
 
-from tokenport_server.errors import Reason, RequestError
+import asyncio
+import logging
+import math
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from tokenport_server.errors import Reason, RequestError, StartupError
+from tokenport_server.rpc.residency import Limits, Residency, State
 from tokenport_server.text.model import ServedModel
+
+log = logging.getLogger(__name__)
+
+Loader = Callable[[], Awaitable[ServedModel]]
+
+# Only an engine knows what its model needs and what its device has free, and it says so in words.
+_FOR_MEMORY = re.compile("Too little memory|for lack of memory")
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    state: State
+    created: int
+    model: ServedModel | None  # while it is loaded
+
+
+@dataclass
+class _Entry:
+    name: str
+    load: Loader
+    model: ServedModel | None = None
+    life: asyncio.Task[None] | None = None  # from the start of a load to the end of the unload
+    leave: asyncio.Event = field(default_factory=asyncio.Event)
+    waiters: dict[asyncio.Future[ServedModel], float] = field(default_factory=dict)  # each with when it came
+    failure: Exception | None = None  # of the last load
 
 
 class Catalog:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._model: ServedModel | None = None
-        self._absence = "The model is still loading."
+    """Carries out the plans of a `Residency`. All of it runs on one event loop."""
 
-    def offer(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, loaders: Mapping[str, Loader], limits: Limits, preload: bool = False) -> None:
+        """The first model is the default. With `preload`, there is no service until `start` has loaded it."""
+        self._entries = {name: _Entry(name, load) for name, load in loaders.items()}
+        self._residency = Residency(loaders, limits)
+        self._residency.slots[next(iter(loaders))].owed = self._starting = preload
+        self._created = int(time.time())
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._was_serving = self.serving
+        self.serving_changed = asyncio.Event()
 
-    def withdraw(self, why: str) -> None:
-        self._model, self._absence = None, why
+    @property
+    def serving(self) -> bool:
+        return not self._closed and not all(slot.owed for slot in self._residency.slots.values())
 
-    def find(self, name: str) -> ServedModel:
-        """An empty name means the default model."""
-        if name and name != self._name:
-            message = f"There is no model {name[:100]!r} here. The served models are: {self._name}."
-            raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
-        if self._model is None:
-            raise RequestError(self._absence, reason=Reason.UNAVAILABLE)
-        return self._model
+    async def start(self) -> ServedModel | None:
+        """Returns the preloaded model, if there is to be one. Raises StartupError."""
+        if not self._starting:
+            return None
+        entry = self._find("")
+        try:
+            async with self._hold(entry) as model:
+                return model
+        except RequestError as error:
+            raise entry.failure or error from None
+        finally:
+            self._starting = False
 
-    def models(self) -> list[ServedModel]:
+    async def close(self) -> None:
+        self._closed = True
+        self._advance()
+        lives = [entry.life for entry in self._entries.values() if entry.life]
+        for life in lives:
+            life.cancel()
+        await asyncio.gather(*lives, return_exceptions=True)
+
+    @asynccontextmanager
+    async def use(self, name: str) -> AsyncIterator[ServedModel]:
+        """Wait for a model, which then stays loaded until the block ends. An empty name means the default model."""
+        entry = self._find(name)
+        slot = self._residency.slots[entry.name]
+        if not self.serving:
+            raise _unavailable("The server is shutting down." if self._closed else "The model is loading.")
+        if slot.state is State.FAILED and time.monotonic() < slot.retry_at:
+            raise _load_failure(entry)
+        async with self._hold(entry) as model:
+            yield model
+
+    async def load(self, name: str) -> Listing:
+        """Load a model now, even one that has just failed."""
+        entry = self._find(name)
+        slot = self._residency.slots[entry.name]
+        slot.retry_at, slot.too_large = 0, False
+        async with self._hold(entry):
+            return self._listing(entry)
+
+    async def unload(self, name: str) -> Listing:
+        """Return once the model's open requests have ended and its memory is free. A later request loads it again."""
+        entry = self._find(name)
+        slot, life = self._residency.slots[entry.name], entry.life
+        slot.owed, slot.dismissed = False, slot.state in (State.LOADING, State.LOADED)
+        self._advance()
+        if life:
+            await asyncio.wait([life])
+        return self._listing(entry)
+
+    def listings(self) -> list[Listing]:
         """The default model first."""
-        return [self.find("")]
+        return [self._listing(entry) for entry in self._entries.values()]
+
+    def _listing(self, entry: _Entry) -> Listing:
+        return Listing(entry.name, self._residency.slots[entry.name].state, self._created, entry.model)
+
+    def _find(self, name: str) -> _Entry:
+        if entry := self._entries.get(name or next(iter(self._entries))):
+            return entry
+        message = f"There is no model {name[:100]!r} here. The served models are: {', '.join(self._entries)}."
+        raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
+
+    @asynccontextmanager
+    async def _hold(self, entry: _Entry) -> AsyncIterator[ServedModel]:
+        turn: asyncio.Future[ServedModel] = asyncio.get_running_loop().create_future()
+        entry.waiters[turn] = time.monotonic()
+        try:
+            self._advance()
+            yield await turn
+        finally:
+            # A caller can leave in the very moment that it is admitted, so the future says whether it was.
+            if turn.done() and not turn.cancelled() and not turn.exception():
+                self._residency.released(entry.name, time.monotonic())
+            entry.waiters.pop(turn, None)
+            self._advance()
+
+    def _advance(self) -> None:
+        """Called after anything has happened."""
+        if self.serving != self._was_serving:
+            self._was_serving = self.serving
+            self.serving_changed.set()
+        if self._timer:
+            self._timer.cancel()
+        if self._closed:
+            for entry in self._entries.values():
+                for turn in _take_waiters(entry):
+                    turn.set_exception(_unavailable("The server is shutting down."))
+            return
+        now = time.monotonic()
+        since = {name: next(iter(entry.waiters.values())) for name, entry in self._entries.items() if entry.waiters}
+        plan = self._residency.plan(sorted(since, key=since.__getitem__), now)
+        for name in plan.admit:
+            entry = self._entries[name]
+            assert entry.model
+            for turn in _take_waiters(entry):
+                self._residency.admitted(name, now)
+                turn.set_result(entry.model)
+        for name in plan.unload:
+            self._entries[name].leave.set()
+        if plan.load:
+            entry = self._entries[plan.load]
+            entry.leave.clear()
+            entry.life = asyncio.create_task(self._live(entry))
+        if plan.wake_at < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(plan.wake_at - now, self._advance)
+
+    async def _live(self, entry: _Entry) -> None:
+        """A task of its own, so that no caller takes the load with it when it leaves."""
+        try:
+            model = await entry.load()
+        except Exception as error:
+            self._fail(entry, error)
+        else:
+            await self._keep(entry, model)
+        self._advance()
+
+    async def _keep(self, entry: _Entry, model: ServedModel) -> None:
+        if not self._starting:
+            log.info("Loaded %s.", entry.name)
+        entry.model = model
+        self._residency.loaded(entry.name, time.monotonic())
+        self._advance()
+        endings = [asyncio.create_task(model.backend.lost()), asyncio.create_task(entry.leave.wait())]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for ending in endings:
+                ending.cancel()
+            entry.model, self._residency.slots[entry.name].state = None, State.UNLOADING
+            await model.backend.close()
+        if entry.leave.is_set():
+            log.info("Unloaded %s.", entry.name)
+            self._residency.unloaded(entry.name)
+        else:
+            log.error("The engine of %s has stopped, and will be started again.", entry.name)
+            self._residency.lost(entry.name, time.monotonic())
+
+    def _fail(self, entry: _Entry, error: Exception) -> None:
+        entry.failure = error
+        if not self._residency.failed(entry.name, time.monotonic(), bool(_FOR_MEMORY.search(str(error)))):
+            log.info("%s does not fit beside the loaded models, so one of them will make way.", entry.name)
+            return
+        if not self._starting:
+            bug = None if isinstance(error, StartupError) else error
+            log.error("%s could not be loaded. %s", entry.name, error, exc_info=bug)
+        for turn in _take_waiters(entry):
+            turn.set_exception(_load_failure(entry))
+
+
+def _take_waiters(entry: _Entry) -> list[asyncio.Future[ServedModel]]:
+    waiters, entry.waiters = entry.waiters, {}
+    return [turn for turn in waiters if not turn.done()]
+
+
+def _unavailable(message: str) -> RequestError:
+    return RequestError(message, reason=Reason.UNAVAILABLE)
+
+
+def _load_failure(entry: _Entry) -> RequestError:
+    """The cause names the server's files, so only the log has all of it."""
+    cause = ", for lack of memory" if _FOR_MEMORY.search(str(entry.failure)) else ""
+    message = f"The model {entry.name!r} could not be loaded{cause}. The server's log says why, and what to try."
+    return RequestError(message, "model", Reason.MODEL_LOAD_FAILED)

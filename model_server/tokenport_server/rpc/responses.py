@@ -5,6 +5,7 @@ from itertools import groupby
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.engine.messages import Score
+from tokenport_server.rpc.catalog import Listing
 from tokenport_server.text.answer import AnswerEvent, Delta, Echo
 from tokenport_server.text.model import Job, ServedModel
 from tokenport_server.text.tokenizer import Tokenizer
@@ -84,6 +85,12 @@ class WholeAnswer:
                 arguments = "".join(part.arguments for part in parts)
                 choice.tool_calls.add(index=index, id=parts[0].id, name=parts[0].name, arguments=arguments)
         return self._response
+
+
+def listed(listing: Listing) -> pb.Model:
+    described = describe(listing.model) if listing.model else pb.Model(name=listing.name)
+    described.MergeFrom(pb.Model(created=listing.created, state=f"MODEL_STATE_{listing.state.name}"))
+    return described
 
 
 def describe(model: ServedModel) -> pb.Model:

@@ -1,16 +1,19 @@
 """The calls of InferenceService."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import closing
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.rpc import requests, responses
+from tokenport_server.rpc.admin import check_admin
 from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.request_log import Record, RequestLog, Write
 from tokenport_server.rpc.status import Context, reports_errors
+from tokenport_server.text.model import ServedModel
 
 Result = TypeVar("Result")
 
@@ -19,30 +22,33 @@ _MOST_BYTES_ON_THE_LOOP = 2048
 
 
 class InferenceService:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, admin_key: str | None, request_log: RequestLog | None) -> None:
         self._catalog = catalog
+        self._admin_key = admin_key
+        self._request_log = request_log
 
     @reports_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         whole = responses.WholeAnswer()
-        await self._generate(request, whole.write)
+        await self._generate("Generate", request, whole.write)
         return whole.response()
 
     @reports_errors
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        await self._generate(request, context.write)
+        await self._generate("GenerateStream", request, context.write)
 
     @reports_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        model = self._catalog.find(request.model)
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await _compute(request, lambda: model.tokenize(requests.read_text(request), special))
+        async with self._using("Tokenize", request) as (model, _):
+            ids = await _compute(request, lambda: model.tokenize(requests.read_text(request), special))
         return pb.TokenizeResponse(token_ids=ids)
 
     @reports_errors
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        model = self._catalog.find(request.model)
-        return pb.DetokenizeResponse(text=await _compute(request, lambda: model.detokenize(list(request.token_ids))))
+        async with self._using("Detokenize", request) as (model, _):
+            text = await _compute(request, lambda: model.detokenize(list(request.token_ids)))
+        return pb.DetokenizeResponse(text=text)
 
     @reports_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
@@ -54,20 +60,42 @@ class InferenceService:
 
     @reports_errors
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(responses.describe, self._catalog.models()))
+        return pb.ListModelsResponse(models=map(responses.listed, self._catalog.listings()))
 
-    async def _generate(
-        self, request: pb.GenerateRequest, write: Callable[[pb.GenerateStreamResponse], Awaitable[None]]
-    ) -> None:
-        model = self._catalog.find(request.model)
-        job = await _compute(request, lambda: model.prepare(requests.read_generate(request)))
-        await model.try_grammar(job)
-        # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
-        with closing(model.generate(job)) as generation:
-            await write(responses.accepted(job, model))
-            async for events in generation:
-                for event in events:
-                    await write(responses.stream_event(event, model.tokenizer))
+    @reports_errors
+    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
+        with self._logged("LoadModel", request):
+            check_admin(context, self._admin_key)
+            return pb.LoadModelResponse(model=responses.listed(await self._catalog.load(request.model)))
+
+    @reports_errors
+    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
+        with self._logged("UnloadModel", request):
+            check_admin(context, self._admin_key)
+            return pb.UnloadModelResponse(model=responses.listed(await self._catalog.unload(request.model)))
+
+    async def _generate(self, call: str, request: pb.GenerateRequest, write: Write) -> None:
+        async with self._using(call, request) as (model, record):
+            job = await _compute(request, lambda: model.prepare(requests.read_generate(request)))
+            await model.try_grammar(job)
+            if record:
+                write = record.follow(write, model.tokenizer.decode, job.tokens.grammar)
+            # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
+            with closing(model.generate(job)) as generation:
+                await write(responses.accepted(job, model))
+                async for events in generation:
+                    for event in events:
+                        await write(responses.stream_event(event, model.tokenizer))
+
+    @asynccontextmanager
+    async def _using(self, call: str, request: Any) -> AsyncIterator[tuple[ServedModel, Record | None]]:
+        """Hold the model that a request names, and log the call if there is a log."""
+        with self._logged(call, request) as record:
+            async with self._catalog.use(request.model) as model:
+                yield model, record
+
+    def _logged(self, call: str, request: Message) -> AbstractContextManager[Record | None]:
+        return self._request_log.record(call, request) if self._request_log else nullcontext()
 
 
 async def _compute(request: Message, work: Callable[[], Result]) -> Result:

@@ -21,6 +21,9 @@ _CODES = {
     Reason.UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.CONTEXT_LENGTH_EXCEEDED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.MODEL_LOAD_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.ADMIN_OFF: grpc.StatusCode.PERMISSION_DENIED,
+    Reason.INVALID_KEY: grpc.StatusCode.UNAUTHENTICATED,
     Reason.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }

@@ -70,6 +70,16 @@ class InferenceServiceStub(object):
                 request_serializer=tokenport_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=tokenport_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/tokenport.v1.InferenceService/LoadModel',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.LoadModelResponse.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/tokenport.v1.InferenceService/UnloadModel',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -125,6 +135,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadModel(self, request, context):
+        """Loads a listed model now, and returns when it is ready. Needs the metadata `authorization: Bearer ADMIN_KEY`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Frees a model's memory once its open requests have ended. A later request loads it again. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +186,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=tokenport_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=tokenport_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.LoadModelRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +388,60 @@ class InferenceService(object):
             '/tokenport.v1.InferenceService/ListModels',
             tokenport_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             tokenport_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenport.v1.InferenceService/LoadModel',
+            tokenport_dot_v1_dot_inference__pb2.LoadModelRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenport.v1.InferenceService/UnloadModel',
+            tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,
