@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 Need = Literal["config", "tokenizer", "everything"]
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("generation_config.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*")
 # Many repositories hold their weights in several formats. The first that is there is the one to use.
 _WEIGHT_FORMATS = (
@@ -36,7 +38,7 @@ def served_name(model: str) -> str:
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
-    names = sorted(names)
+    names = sorted(name for name in names if name not in ADAPTER_WEIGHTS)
     return next(filter(None, (matching(names, pattern) for pattern in _WEIGHT_FORMATS)), [])
 
 
@@ -45,6 +47,8 @@ def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]
     top = [name for name in names if "/" not in name]
     patterns = ["config.json", *(["*.py"] if with_code else []), *(_TOKENIZER_FILES if need != "config" else [])]
     weights = weight_files(top) if need == "everything" else []
+    if ADAPTER_CONFIG in top and not weight_files(top):
+        patterns += [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in top and need == "everything"][:1]]
     if weights:
         patterns.append(f"*{Path(weights[0]).suffix}.index.json")
     return sorted({*weights, *(name for pattern in patterns for name in matching(top, pattern))})
@@ -53,7 +57,7 @@ def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]
 def locate(model: str, revision: str | None = None, need: Need = "everything", with_code: bool = False) -> Path:
     """The folder of a model that is named by a path or by a hub id."""
     folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
-    if need != "tokenizer" and not (folder / "config.json").is_file():
+    if need != "tokenizer" and not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         raise StartupError(f"{model!r} has no config.json. Name a transformers checkpoint.")
     return folder
 
@@ -74,8 +78,8 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
         validate_repo_id(model)
     except errors.HFValidationError:
         raise StartupError(f"{model!r} is neither a folder nor a hub id such as org/name.") from None
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    cached = Path(config).parent if isinstance(config, str) else None
+    configs = (try_to_load_from_cache(model, name, revision=revision) for name in ("config.json", ADAPTER_CONFIG))
+    cached = next((Path(config).parent for config in configs if isinstance(config, str)), None)
     try:
         info = model_info(model, revision=revision, timeout=_HUB_SECONDS)
     except Exception as error:  # the hub's errors and those of its HTTP library have no common base
@@ -84,7 +88,7 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
         log.warning("The hub did not answer for %s, so its cached files are used.", model)
         return cached
     files = needed_files((file.rfilename for file in info.siblings or []), need, with_code)
-    if need == "everything" and not ("config.json" in files and weight_files(files)):
+    if need == "everything" and ADAPTER_CONFIG not in files and not ("config.json" in files and weight_files(files)):
         raise StartupError(f"{model!r} has no config.json with weights beside it. Name a transformers checkpoint.")
     if cached and cached.name == info.sha and all((cached / name).exists() for name in files):
         return cached

@@ -12,6 +12,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     """None leaves a choice to the engine."""
 
     path: str  # a local folder: downloading comes before the engine
+    adapter: str | None = None  # the folder of a PEFT adapter that every request runs under
     device: str | None = None
     dtype: str | None = None
     quantize: Rounding | None = None

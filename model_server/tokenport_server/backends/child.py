@@ -81,7 +81,7 @@ def _serve(parent: _Parent) -> None:
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and transformers between two tokens
     parent.send(wire.Ready(started.info))
-    run_engine(engine, parent.inbox, parent.send)
+    run_engine(engine, parent.inbox, parent.send, started.adapters)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """What the text layer needs of whatever runs a model."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
 from tokenport_server.options import EngineInfo
@@ -34,3 +34,14 @@ class Backend(Protocol):
 
     async def close(self) -> None:
         """Stop the engine and free its memory."""
+
+
+@runtime_checkable
+class AdapterBackend(Protocol):
+    """A backend that can also hold LoRAs."""
+
+    async def load_adapter(self, path: str) -> str:
+        """The digest that requests name it by. Raises StartupError."""
+
+    def unload_adapter(self, digest: str) -> None:
+        """Undo one `load_adapter`, once its requests are closed."""

@@ -9,6 +9,7 @@ import contextlib
 import subprocess
 import sys
 import threading
+from collections import deque
 from queue import SimpleQueue
 from typing import IO
 
@@ -22,6 +23,7 @@ from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineInfo, EngineOptions
 
 _KILLED = -9  # a child's status after SIGKILL
+_STOPPED = "The model's engine has stopped."
 
 
 class ProcessBackend:
@@ -32,6 +34,7 @@ class ProcessBackend:
         self._streams = Streams(self._send)
         self._verdict: asyncio.Queue[wire.Ready | wire.Refused] = asyncio.Queue()  # the first one counts
         self._exited = asyncio.Event()
+        self._adapter_loads: deque[asyncio.Future[str]] = deque()
 
     async def start(self) -> None:
         self._child = child = _spawn()
@@ -51,6 +54,16 @@ class ProcessBackend:
 
     def generate(self, request: TokenRequest) -> TokenStream:
         return self._streams.open(request)
+
+    async def load_adapter(self, path: str) -> str:
+        if self._exited.is_set():
+            raise StartupError(_STOPPED)
+        self._adapter_loads.append(digest := asyncio.get_running_loop().create_future())
+        self._send(wire.LoadAdapter(path))
+        return await digest
+
+    def unload_adapter(self, digest: str) -> None:
+        self._send(wire.UnloadAdapter(digest))
 
     async def lost(self) -> None:
         await self._exited.wait()
@@ -87,8 +100,20 @@ class ProcessBackend:
     def _receive(self, reply: wire.Reply) -> None:
         if isinstance(reply, wire.Stepped):
             self._streams.deliver(reply)
+        elif isinstance(reply, wire.AdapterLoaded):
+            self._on_adapter(reply)
         else:
             self._verdict.put_nowait(reply)
+
+    def _on_adapter(self, reply: wire.AdapterLoaded) -> None:
+        waiter = self._adapter_loads.popleft()
+        if waiter.cancelled():
+            if reply.digest:
+                self.unload_adapter(reply.digest)
+        elif reply.error:
+            waiter.set_exception(StartupError(reply.error))
+        else:
+            waiter.set_result(reply.digest)
 
     def _on_exit(self, status: int) -> None:
         if status == _KILLED:
@@ -97,6 +122,8 @@ class ProcessBackend:
             message = f"The engine exited with status {status} while loading the model."
         self._verdict.put_nowait(wire.Refused(message))
         self._streams.lose()
+        while self._adapter_loads:
+            self._on_adapter(wire.AdapterLoaded("", _STOPPED))
         self._exited.set()
 
 

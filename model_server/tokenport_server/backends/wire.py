@@ -30,6 +30,14 @@ class Cancel(Struct, array_like=True, tag=3):
     choice: int | None = None  # None is all of them
 
 
+class LoadAdapter(Struct, array_like=True, tag=10):
+    path: str
+
+
+class UnloadAdapter(Struct, array_like=True, tag=11):
+    digest: str
+
+
 class Ready(Struct, array_like=True, tag=0):
     info: EngineInfo
 
@@ -46,8 +54,15 @@ class Stepped(Struct, array_like=True, tag=2):
     events: list[tuple[int, TokenEvent]]
 
 
-Command = Load | UseVocabulary | Add | Cancel
-Reply = Ready | Refused | Stepped
+class AdapterLoaded(Struct, array_like=True, tag=10):
+    """Answers each LoadAdapter in turn, with a digest or an error."""
+
+    digest: str
+    error: str = ""
+
+
+Command = Load | UseVocabulary | Add | Cancel | LoadAdapter | UnloadAdapter
+Reply = Ready | Refused | Stepped | AdapterLoaded
 
 
 def frame(message: Command | Reply) -> bytes:

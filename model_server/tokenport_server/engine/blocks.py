@@ -14,11 +14,11 @@ def blocks_for(tokens: int) -> int:
 
 
 def _digest(sequence: Sequence, index: int) -> bytes:
-    """Names a full block by its tokens, all the tokens before it, and the request's salt."""
-    digests = sequence.digests
+    """Names a full block by its tokens, all the tokens before it, and the request's adapter and salt."""
+    digests, request = sequence.digests, sequence.request
     while len(digests) <= index:
         start = len(digests) * BLOCK_SIZE
-        before = digests[-1] if digests else sha256(b"salt" + sequence.request.cache_salt).digest()
+        before = digests[-1] if digests else sha256(f"salt{request.adapter}:".encode() + request.cache_salt).digest()
         digests.append(sha256(b"next" + before + array("i", sequence.tokens[start : start + BLOCK_SIZE])).digest())
     return digests[index]
 

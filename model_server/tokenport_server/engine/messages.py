@@ -55,6 +55,7 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
     thought_budget: ThoughtBudget | None = None
     cache_salt: bytes = b""
+    adapter: str = ""  # the digest of a LoRA that the engine holds
 
 
 class Score(Struct, array_like=True, gc=False):

@@ -63,7 +63,8 @@ class Scheduler:
             if end > start:
                 chunks.append(Chunk(sequence, start, end, logit_rows))
                 rows -= end - start
-        return chunks
+        # Neighbours with the same adapter share one pass over its weights.
+        return sorted(chunks, key=lambda chunk: chunk.sequence.request.adapter)
 
     def advance(self, chunk: Chunk) -> None:
         """Record that a chunk's keys and values are in the cache."""

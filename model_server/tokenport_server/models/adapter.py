@@ -19,6 +19,7 @@ from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.select import Kernels
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.fused.extract import STATIC_ROPES
+from tokenport_server.models.low_rank import LayerHooks, runs_of
 
 _IMPLEMENTATION = "tokenport"
 
@@ -55,6 +56,7 @@ class PagedAdapter:
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         model.set_attn_implementation(_IMPLEMENTATION)
         self._model = model
+        self.adapters = LayerHooks(model)
         self._kernels = kernels
         self._layers = self._survey()
         self._caches: list[tuple[Tensor, Tensor]] = []
@@ -79,7 +81,8 @@ class PagedAdapter:
             self._kernels.store(call.keys, call.values, keys, values, step)
             return self._kernels.attend(call.queries, keys, values, step, call.scale, call.window, call.softcap)
 
-        return self._run(step.tokens, step.positions, step.logit_rows, attend)
+        with self.adapters.applied(runs_of(batch)):
+            return self._run(step.tokens, step.positions, step.logit_rows, attend)
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, attend: Callable[[_Call], Tensor]) -> Tensor:

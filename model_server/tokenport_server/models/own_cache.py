@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokenport_server.models.low_rank import LayerHooks
 from tokenport_server.models.probe import Span
 
 
@@ -23,6 +24,7 @@ class Continuation(Enum):
 class OwnCacheModel:
     def __init__(self, model: PreTrainedModel, continuation: Continuation) -> None:
         self._model = model
+        self.adapters = LayerHooks(model)
         self._continuation = continuation
         self._accepted = inspect.signature(model.forward).parameters
         # RWKV has its own name for a cache, and a checkpoint's own code may have the older ones.

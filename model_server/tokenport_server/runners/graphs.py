@@ -13,6 +13,7 @@ from tokenport_server.kernels.batch import Ints, PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
 from tokenport_server.models.contract import Capacity, PagedModel
 from tokenport_server.models.fused.device import DeviceDecoder
+from tokenport_server.models.fused.weights import AdapterWeights
 
 Step = Callable[[], None]
 Capture = Callable[[Step], Step]  # gives a call that repeats the step's work on the same memory
@@ -27,7 +28,7 @@ def with_graphs(decoder: DeviceDecoder) -> PagedModel:
 
 
 class GraphedDecoder:
-    """Pads a decode step to the next captured size. Any other step runs as it is."""
+    """Pads a decode step to the next captured size. Any other step, or one with adapters, runs as it is."""
 
     def __init__(self, decoder: DeviceDecoder, new_capture: Callable[[], Capture]) -> None:
         self._decoder = decoder
@@ -41,6 +42,9 @@ class GraphedDecoder:
     @property
     def kv_bytes_per_token(self) -> int:
         return self._decoder.kv_bytes_per_token
+
+    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+        self._decoder.set_adapter(slot, adapter)
 
     @torch.inference_mode(False)  # so that a caller in any mode may write to the buffers
     def allocate(self, capacity: Capacity) -> None:
@@ -67,7 +71,8 @@ class GraphedDecoder:
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         rows = len(batch.tokens)
         bucket = bisect_left(self._sizes, rows)
-        if bucket == len(self._sizes) or not rows == len(batch.lengths) == len(batch.logit_rows):
+        decodes = rows == len(batch.lengths) == len(batch.logit_rows)
+        if bucket == len(self._sizes) or not decodes or batch.adapters is not None:
             return self._decoder.forward(batch)
         refill(self._inputs, _pad(batch, self._sizes[bucket], self._spare_block))
         self._replays[bucket]()

@@ -1,6 +1,6 @@
 """Runs planned steps on a model whose KV cache is paged."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from tokenport_server.models.contract import PagedModel
 from tokenport_server.runners.sampler import Sampler
 
 
-def pack(chunks: list[Chunk]) -> PackedBatch:
-    """Lay a step's chunks end to end."""
+def pack(chunks: list[Chunk], adapters: Collection[int] = ()) -> PackedBatch:
+    """Lay a step's chunks end to end. `adapters` holds each one's slot."""
     tokens: list[int] = []
     row_starts = [0]
     logit_rows: list[int] = []
@@ -41,20 +41,23 @@ def pack(chunks: list[Chunk]) -> PackedBatch:
         lengths=lengths,
         block_tables=tables,
         logit_rows=np.array(logit_rows, np.int32),
+        adapters=np.array(adapters, np.int32) if any(adapters) else None,
     )
 
 
 class PagedRunner:
-    def __init__(self, model: PagedModel, sampler: Sampler) -> None:
+    def __init__(self, model: PagedModel, sampler: Sampler, adapter_slots: Mapping[str, int]) -> None:
         self._model = model
+        self._adapter_slots = adapter_slots
         self._sampler = sampler
         self._chunks: list[Chunk] = []
         self._logits = torch.empty(0, 0)
 
     def forward(self, chunks: list[Chunk]) -> None:
         self._chunks = chunks
+        adapters = [self._adapter_slots[chunk.sequence.request.adapter] for chunk in chunks]
         with torch.inference_mode():
-            self._logits = self._model.forward(pack(chunks))
+            self._logits = self._model.forward(pack(chunks, adapters))
 
     def sample(self, masks: Mapping[int, bytes]) -> list[Outcome]:
         return self._sampler.sample(self._chunks, self._logits, masks)

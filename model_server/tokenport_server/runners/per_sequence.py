@@ -13,8 +13,9 @@ from tokenport_server.runners.sampler import Sampler
 class PerSequenceRunner:
     """Blocks only count memory here, so sequences cannot share a prefix."""
 
-    def __init__(self, model: OwnCacheModel, sampler: Sampler) -> None:
+    def __init__(self, model: OwnCacheModel, sampler: Sampler, adapter_slots: Mapping[str, int]) -> None:
         self._model = model
+        self._adapter_slots = adapter_slots
         self._sampler = sampler
         self._chunks: list[Chunk] = []
         self._logits = torch.empty(0)
@@ -30,4 +31,7 @@ class PerSequenceRunner:
         self._model.forget(sequence)
 
     def _run(self, chunk: Chunk) -> torch.Tensor:
-        return self._model.extend(chunk.sequence, chunk.sequence.tokens, chunk.start, chunk.end, chunk.logit_rows)
+        sequence = chunk.sequence
+        slot = self._adapter_slots[sequence.request.adapter]
+        with self._model.adapters.applied([(slice(None), slot)] if slot else []):
+            return self._model.extend(sequence, sequence.tokens, chunk.start, chunk.end, chunk.logit_rows)

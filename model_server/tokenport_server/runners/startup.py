@@ -12,8 +12,10 @@ from tokenport_server.errors import StartupError
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
+from tokenport_server.models.lora import linear_shapes
 from tokenport_server.models.own_cache import OwnCacheModel
 from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.runners.adapters import Adapters
 from tokenport_server.runners.capacity import choose_context, plan_capacity
 from tokenport_server.runners.paged import PagedRunner
 from tokenport_server.runners.per_sequence import PerSequenceRunner
@@ -27,13 +29,14 @@ class Started:
     info: EngineInfo
     capacity: Capacity
     prefix_caching: bool
+    adapters: Adapters
 
 
 def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -> Started:
     """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
     try:
-        verified, capacity = _prepare(options, device)
+        verified, capacity, adapters = _prepare(options, device)
         token_bytes = verified.model.kv_bytes_per_token
     except StartupError:
         raise
@@ -61,11 +64,11 @@ def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -
         from tokenport_server.kernels.sampling import draw
     sampler = Sampler(vocabulary(), draw)
     if isinstance(verified.model, OwnCacheModel):
-        return Started(PerSequenceRunner(verified.model, sampler), info, capacity, prefix_caching=False)
-    return Started(PagedRunner(verified.model, sampler), info, capacity, prefix_caching=True)
+        return Started(PerSequenceRunner(verified.model, sampler, adapters.slots), info, capacity, False, adapters)
+    return Started(PagedRunner(verified.model, sampler, adapters.slots), info, capacity, True, adapters)
 
 
-def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Capacity]:
+def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Capacity, Adapters]:
     threads = options.threads or count_threads()
     torch.set_num_threads(threads)
     if device.type == "cuda":
@@ -76,7 +79,8 @@ def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Ca
     context = choose_context(options.context_length, checkpoint.max_positions)
     verified = load_verified(checkpoint, options, device, threads)
     model = verified.model
+    adapters = Adapters(model, linear_shapes(checkpoint.outline), verified.dtype, device, fused=verified.way == "fused")
     capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)
-    return verified, capacity
+    return verified, capacity, adapters

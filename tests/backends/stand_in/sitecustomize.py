@@ -53,7 +53,8 @@ def start_runner(options, vocabulary):
         kv_cache_bytes=0,
     )
     capacity = SimpleNamespace(blocks=2**16, sequences=1, rows=64)
-    return SimpleNamespace(runner=CountingRunner(options.path), info=info, capacity=capacity, prefix_caching=True)
+    runner = CountingRunner(options.path)
+    return SimpleNamespace(runner=runner, info=info, capacity=capacity, prefix_caching=True, adapters=None)
 
 
 print("noise while Python starts", end="", flush=True)

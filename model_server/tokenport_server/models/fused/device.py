@@ -1,5 +1,6 @@
 """The fused decoder on a torch device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,8 @@ from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.kernels.select import Kernels
 from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.weights import DecoderWeights, LayerWeights, Linear
+from tokenport_server.models.fused.weights import AdapterWeights, DecoderWeights, LayerWeights, Linear, LowRank
+from tokenport_server.models.low_rank import Runs, add_terms, runs_of
 
 
 class _Product:
@@ -24,20 +26,23 @@ class _Product:
         self._weight = Packed.of(weight) if isinstance(weight, Quantized) else weight.contiguous()
         self._bias = linear.bias
         self._kernels = kernels
+        self.terms: dict[int, LowRank] = {}  # by their adapter's slot
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, runs: Runs) -> Tensor:
         if isinstance(self._weight, Packed):
-            return self._kernels.packed_linear(x, self._weight, self._bias)
-        return self._kernels.linear(x, self._weight, self._bias)
+            product = self._kernels.packed_linear(x, self._weight, self._bias)
+        else:
+            product = self._kernels.linear(x, self._weight, self._bias)
+        return add_terms(product, x, self.terms, runs)
 
     def after_norm(
-        self, delta: Tensor, residual: Tensor, norm: Tensor, epsilon: float, gated: bool = False
+        self, delta: Tensor, residual: Tensor, norm: Tensor, epsilon: float, runs: Runs, gated: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The product of the norm of `residual + delta`, activated if `gated`; and that sum."""
-        if len(delta) == 1 and isinstance(self._weight, Tensor):
+        if len(delta) == 1 and isinstance(self._weight, Tensor) and not runs:
             return self._kernels.add_norm_linear(delta, residual, norm, epsilon, self._weight, self._bias, gated)
         normed, residual = self._kernels.add_norm(delta, residual, norm, epsilon)
-        product = self(normed)
+        product = self(normed, runs)
         return self._kernels.activate(product) if gated else product, residual
 
 
@@ -59,25 +64,37 @@ class _Layer:
         self._epsilon = epsilon
         self._kernels = kernels
 
+    def set_adapter(self, slot: int, terms: dict[str, LowRank], device: torch.device) -> None:
+        for name, product in {"qkv": self._qkv, "out": self._out, "gate_up": self._gate_up, "down": self._down}.items():
+            product.terms.pop(slot, None)
+            if term := terms.get(name):
+                product.terms[slot] = LowRank(term.a.to(device), term.b.to(device))
+
     def attention(
-        self, delta: Tensor, residual: Tensor, rotations: Tensor, cache: _Cache, batch: DeviceBatch
+        self, delta: Tensor, residual: Tensor, rotations: Tensor, cache: _Cache, batch: DeviceBatch, runs: Runs
     ) -> tuple[Tensor, Tensor]:
-        qkv, residual = self._qkv.after_norm(delta, residual, self._attention_norm, self._epsilon)
+        qkv, residual = self._qkv.after_norm(delta, residual, self._attention_norm, self._epsilon, runs)
         queries = self._kernels.rope_store(
             qkv, rotations, self._query_norm, self._key_norm, self._epsilon, cache.keys, cache.values, batch
         )
         mixed = self._kernels.attend(queries, cache.keys, cache.values, batch, queries.shape[2] ** -0.5, self._window)
-        return self._out(mixed.flatten(1)), residual
+        return self._out(mixed.flatten(1), runs), residual
 
-    def mlp(self, delta: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        activated, residual = self._gate_up.after_norm(delta, residual, self._mlp_norm, self._epsilon, gated=True)
-        return self._down(activated), residual
+    def mlp(self, delta: Tensor, residual: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
+        activated, residual = self._gate_up.after_norm(delta, residual, self._mlp_norm, self._epsilon, runs, gated=True)
+        return self._down(activated, runs), residual
 
 
 class DeviceDecoder:
-    """A `PagedModel` that runs where its weights are."""
+    """A `PagedModel` that runs where its weights are.
 
-    def __init__(self, weights: DecoderWeights, kernels: Kernels) -> None:
+    With `reduce`, the weights are one shard: it sums each half-layer's output over the shards, in place.
+    """
+
+    def __init__(
+        self, weights: DecoderWeights, kernels: Kernels, reduce: Callable[[Tensor], None] | None = None
+    ) -> None:
+        self._reduce = reduce or (lambda _: None)
         self.kernels = kernels
         self.shape = weights.shape
         self.device = weights.final_norm.device
@@ -98,6 +115,11 @@ class DeviceDecoder:
     def kv_bytes_per_token(self) -> int:
         return 2 * len(self._layers) * self.shape.kv_heads * self.shape.head_dim * self._embedding.element_size()
 
+    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+        """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
+        for layer, terms in zip(self._layers, adapter or [{}] * len(self._layers), strict=True):
+            layer.set_adapter(slot, terms, self.device)
+
     @torch.inference_mode(False)  # so that a step may write to the cache in any mode
     def allocate(self, capacity: Capacity) -> None:
         self._caches = []  # the old and the new may not fit together
@@ -114,11 +136,14 @@ class DeviceDecoder:
         """A step's work on the device: its logits, in the weights' dtype."""
         delta = functional.embedding(batch.tokens, self._embedding)
         residual = torch.zeros_like(delta)
+        runs = runs_of(batch.host)
         for layer, cache in zip(self._layers, self._caches, strict=True):
-            delta, residual = layer.attention(delta, residual, self._rotations, cache, batch)
-            delta, residual = layer.mlp(delta, residual)
+            delta, residual = layer.attention(delta, residual, self._rotations, cache, batch, runs)
+            self._reduce(delta)
+            delta, residual = layer.mlp(delta, residual, runs)
+            self._reduce(delta)
         if not len(batch.logit_rows):
             return delta.new_empty(0, self.shape.vocab)
         if len(batch.logit_rows) < len(delta):
             delta, residual = delta[batch.logit_rows], residual[batch.logit_rows]
-        return self._head.after_norm(delta, residual, self._final_norm, self.shape.norm_epsilon)[0]
+        return self._head.after_norm(delta, residual, self._final_norm, self.shape.norm_epsilon, [])[0]

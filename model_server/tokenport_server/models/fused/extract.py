@@ -52,6 +52,8 @@ def take_weights(model: Any) -> DecoderWeights:
 
     On a CPU some are views of the checkpoint's file, which stays mapped while any view lives.
     """
+    if hasattr(model, "peft_config"):
+        raise ValueError("its adapter is not merged")
     config, body = model.config, model.model
     embedding = body.embed_tokens.weight.detach()
     tied = getattr(model.lm_head, "weight", None) is body.embed_tokens.weight

@@ -1,0 +1,54 @@
+"""The LoRAs that an engine holds, and the slot that each has in its model."""
+
+from collections import Counter
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokenport_server.errors import StartupError
+from tokenport_server.models.checkpoint import one_line
+from tokenport_server.models.fused.lora import join_terms
+from tokenport_server.models.fused.weights import LowRank
+from tokenport_server.models.lora import Shapes, read_lora
+
+
+class Adapters:
+    """For the engine's thread, between steps. Adapters with equal content share a slot and their cached prefixes."""
+
+    def __init__(self, model: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device, *, fused: bool) -> None:
+        self._model, self._shapes, self._fused = model, shapes, fused
+        # The CPU kernels read bfloat16 fastest, whatever the base has.
+        self._dtype = torch.bfloat16 if fused and device.type == "cpu" and dtype != torch.float32 else dtype
+        self._loads: Counter[str] = Counter()
+        self.slots = {"": 0}  # by digest
+
+    def load(self, path: str) -> str:
+        """The digest that requests name the adapter by. Raises StartupError, and the others are unharmed."""
+        try:
+            lora = read_lora(Path(path), self._shapes)
+            if lora.digest not in self.slots:
+                slot = next(slot for slot in count(1) if slot not in self.slots.values())
+                self._set(slot, lora.terms)
+                self.slots[lora.digest] = slot
+        except StartupError:
+            raise
+        except Exception as error:
+            raise StartupError(f"The adapter in {path} cannot be loaded: {one_line(error)}") from error
+        self._loads[lora.digest] += 1
+        return lora.digest
+
+    def unload(self, digest: str) -> None:
+        """Undo one `load`."""
+        self._loads[digest] -= 1
+        if not self._loads[digest]:
+            del self._loads[digest]
+            self._set(self.slots.pop(digest), {})
+
+    def _set(self, slot: int, terms: dict[str, LowRank]) -> None:
+        terms = {name: LowRank(term.a.to(self._dtype), term.b.to(self._dtype)) for name, term in terms.items()}
+        if self._fused:
+            self._model.set_adapter(slot, join_terms(terms, self._shapes))
+        else:
+            self._model.adapters.set_adapter(slot, terms)
