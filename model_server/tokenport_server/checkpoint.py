@@ -50,7 +50,7 @@ def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]
     if ADAPTER_CONFIG in top and not weight_files(top):
         patterns += [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in top and need == "everything"][:1]]
     if weights:
-        patterns.append(f"*{Path(weights[0]).suffix}.index.json")
+        patterns += [f"*{Path(weights[0]).suffix}.index.json", "quantize_config.json"]
     return sorted({*weights, *(name for pattern in patterns for name in matching(top, pattern))})
 
 

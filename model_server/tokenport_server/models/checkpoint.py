@@ -13,19 +13,39 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from tokenport_server.errors import StartupError
 from tokenport_server.models.hardware import format_bytes, free_memory, is_out_of_memory
+from tokenport_server.models.quantized.bitsandbytes import configure
+from tokenport_server.models.quantized.placing import PackedFiles, round_layers, spread, weight_bytes
+from tokenport_server.models.quantized.quantization import Quantization
+from tokenport_server.models.quantized.table import check_device, choose_quantization, take_settings
 
 
 class Checkpoint:
     """Opening one reads only its config. Whatever is wrong with the folder is a StartupError."""
 
-    def __init__(self, path: str, *, trust_remote_code: bool = False, random_weights: bool = False) -> None:
+    quantization: Quantization | None = None
+    _attn_implementation: str | None = None
+    _device_map: str | None = None
+
+    def __init__(
+        self,
+        path: str,
+        *,
+        trust_remote_code: bool = False,
+        random_weights: bool = False,
+        quantize: str | None = None,
+        attn_implementation: str | None = None,
+        device_map: str | None = None,
+    ) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._path = path
         self._trust_remote_code = trust_remote_code
         self._random_weights = random_weights
+        self._device_map = device_map
         try:
             self.config = self._read_config()
+            saved = take_settings(self.config, Path(path))
+            self.quantization = choose_quantization(None if random_weights else saved, quantize, path)
             # The modules without their weights: enough to size the model and to see how it can run.
             self.outline = self._build(torch.device("meta"), torch.float32)
         except StartupError:
@@ -33,6 +53,10 @@ class Checkpoint:
         except Exception as error:
             raise StartupError(f"The config.json in {path} cannot be used: {one_line(error)}") from error
         self.parameters = self.outline.num_parameters()
+        if random_weights and self.quantization and self.quantization.bitsandbytes:
+            raise StartupError("--random-weights goes with --quantize q8, q4 or fp8 only.")
+        if attn_implementation:
+            self._choose_attention(attn_implementation)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,16 +75,51 @@ class Checkpoint:
         return limit if limit and limit > 0 else None
 
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-        needed, free = self.parameters * dtype.itemsize, free_memory(device)
-        if needed > free:
-            raise StartupError(
-                f"Too little memory: the weights take {format_bytes(needed)}, and {device} has {format_bytes(free)} "
-                "free. Free some, or serve a smaller model."
-            )
+        quantization = self.quantization
+        if quantization:
+            check_device(quantization, device)
+        self._check_memory(device, dtype)
+        # Where we place the layers ourselves, the weights wait in their mapped files, and go over as they are packed.
+        ours = quantization is not None and not quantization.bitsandbytes
         if self._random_weights:
             torch.manual_seed(0)
-            return self._build(device, dtype).eval().requires_grad_(False)
-        return self._read_weights(device, dtype).requires_grad_(False)
+            model = self._build(device, dtype).eval()
+        else:
+            model = self._read_weights(device, dtype)
+        if quantization and quantization.round:
+            round_layers(model, quantization, torch.device("cpu") if self._device_map else device)
+        if ours:
+            model = spread(model) if self._device_map else model.to(device)
+        return model.requires_grad_(False)
+
+    def _check_memory(self, device: torch.device, dtype: torch.dtype) -> None:
+        needed, free = self.parameters * dtype.itemsize, free_memory(device)
+        if self.quantization:
+            needed = weight_bytes(self.outline, self.quantization, dtype)
+        if self._device_map:  # every GPU, and then the host
+            gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+            free = sum(map(free_memory, [*gpus, torch.device("cpu")]))
+        if needed > free:
+            holder = "this machine" if self._device_map else device
+            advice = "or serve a smaller model" if self.quantization else "give --quantize q4, or serve a smaller model"
+            raise StartupError(
+                f"Too little memory: the weights take {format_bytes(needed)}, and {holder} has {format_bytes(free)} "
+                f"free. Free some, {advice}."
+            )
+
+    def _choose_attention(self, name: str) -> None:
+        self._attn_implementation = name
+        try:
+            if name == "sdpa" and self._caps_scores:
+                raise ValueError("it would leave out this model's cap on attention scores")
+            self._build(torch.device("meta"), self.dtype)
+        except Exception as error:
+            raise StartupError(f"--attn-implementation {name} cannot be used: {one_line(error)}") from error
+
+    @property
+    def _caps_scores(self) -> bool:
+        """torch's fused attention, the default, leaves out such a cap without a word."""
+        return bool(getattr(self.config.get_text_config(), "attn_logit_softcapping", None))
 
     def _read_config(self) -> PreTrainedConfig:
         file = Path(self._path) / "config.json"
@@ -88,29 +147,42 @@ class Checkpoint:
         return config
 
     def _settings(self, dtype: torch.dtype) -> dict[str, Any]:
-        # torch's fused attention, the default, leaves out the cap on scores without a word.
-        caps_scores = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         return {
             "config": copy.deepcopy(self.config),  # a model writes to its config
             "dtype": dtype,
             "trust_remote_code": self._trust_remote_code,
-            "attn_implementation": "eager" if caps_scores else None,
+            "attn_implementation": self._attn_implementation or ("eager" if self._caps_scores else None),
         }
 
     def _build(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         with device:
             return AutoModelForCausalLM.from_config(**self._settings(dtype))
 
+    def _from_pretrained(self, device: torch.device, dtype: torch.dtype) -> tuple[PreTrainedModel, dict[str, Any]]:
+        quantization = self.quantization
+        settings = self._settings(dtype) | {
+            "generation_config": GenerationConfig(),  # the engine has no use for the folder's
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,  # the caller names them
+        }
+        if quantization is None:
+            settings["device_map"] = self._device_map or (None if device.type == "cpu" else device)
+        elif quantization.bitsandbytes:
+            configure(settings, quantization.bitsandbytes, dtype)
+            settings["device_map"] = self._device_map or device
+        elif quantization.read:
+            target = torch.device("cpu") if self._device_map else device
+            files = PackedFiles(Path(self._path), quantization.read, self.outline, target, dtype)
+            settings["config"] = copy.deepcopy(self.outline.config)  # only the text's, where the model is only that
+            model, report = type(self.outline).from_pretrained(None, state_dict=files.tensors, **settings)
+            if not report["mismatched_keys"]:
+                files.place_layers(model)
+            return model, report
+        return AutoModelForCausalLM.from_pretrained(self._path, **settings)
+
     def _read_weights(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self._path,
-                device_map=None if device.type == "cpu" else device,
-                generation_config=GenerationConfig(),  # the engine has no use for the folder's
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # they are named below
-                **self._settings(dtype),
-            )
+            model, report = self._from_pretrained(device, dtype)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

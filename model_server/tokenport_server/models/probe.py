@@ -55,6 +55,8 @@ class Probe:
         phrases = [random.Random(length).choices(range(vocab), k=length // 3 + 1) for length in _LENGTHS]
         self._tokens = [(phrase * 3)[:length][:max_positions] for phrase, length in zip(phrases, _LENGTHS, strict=True)]
         self._tolerance = _TOLERANCES[torch.float32 if in_float32 else model.dtype]
+        if getattr(model, "is_quantized", False):  # bitsandbytes rounds activations, by what else is in the batch
+            self._tolerance = _TOLERANCES[torch.bfloat16]
         inputs = [torch.tensor([tokens], device=model.device) for tokens in self._tokens]
         with torch.no_grad(), _WidenedWeights() if in_float32 else nullcontext():
             self._expected = [_centred(model(input_ids=ids, use_cache=False).logits[0]) for ids in inputs]

@@ -1,7 +1,7 @@
 """From an operator's options to a runner that is ready for its first step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,6 +20,7 @@ from tokenport_server.runners.capacity import choose_context, plan_capacity
 from tokenport_server.runners.paged import PagedRunner
 from tokenport_server.runners.per_sequence import PerSequenceRunner
 from tokenport_server.runners.sampler import Sampler
+from tokenport_server.runners.warm_up import warm_up
 from tokenport_server.runners.ways import Verified, load_verified
 
 
@@ -50,6 +51,7 @@ def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -
     info = EngineInfo(
         device=str(device),
         dtype=str(verified.dtype).removeprefix("torch."),
+        quantization=verified.quantization,
         runner=verified.way,
         context_length=capacity.context_length,
         vocab_size=verified.vocab_size,
@@ -65,7 +67,10 @@ def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -
     sampler = Sampler(vocabulary(), draw)
     if isinstance(verified.model, OwnCacheModel):
         return Started(PerSequenceRunner(verified.model, sampler, adapters.slots), info, capacity, False, adapters)
-    return Started(PagedRunner(verified.model, sampler, adapters.slots), info, capacity, True, adapters)
+    runner = PagedRunner(verified.model, sampler, adapters.slots)
+    if device.type == "cuda":
+        warm_up(runner, capacity)
+    return Started(runner, info, capacity, True, adapters)
 
 
 def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Capacity, Adapters]:
@@ -74,10 +79,17 @@ def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Ca
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
     checkpoint = Checkpoint(
-        options.path, trust_remote_code=options.trust_remote_code, random_weights=options.random_weights
+        options.path,
+        trust_remote_code=options.trust_remote_code,
+        random_weights=options.random_weights,
+        quantize=options.quantize,
+        attn_implementation=options.attn_implementation,
+        device_map=options.device_map,
     )
     context = choose_context(options.context_length, checkpoint.max_positions)
     verified = load_verified(checkpoint, options, device, threads)
+    if checkpoint.quantization:
+        verified = replace(verified, quantization=checkpoint.quantization.name)
     model = verified.model
     adapters = Adapters(model, linear_shapes(checkpoint.outline), verified.dtype, device, fused=verified.way == "fused")
     capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")

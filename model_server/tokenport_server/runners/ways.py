@@ -12,7 +12,7 @@ from tokenport_server.kernels.select import select_kernels
 from tokenport_server.models.adapter import PagedAdapter, can_page
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.contract import PagedModel
-from tokenport_server.models.fused.extract import can_fuse, take_weights
+from tokenport_server.models.fused.extract import can_fuse, first_layer_only, take_weights
 from tokenport_server.models.fused.weights import DecoderWeights
 from tokenport_server.models.hardware import choose_dtype, is_out_of_memory
 from tokenport_server.models.own_cache import Continuation, OwnCacheModel
@@ -28,6 +28,7 @@ class Verified:
     model: PagedModel | OwnCacheModel
     dtype: torch.dtype
     vocab_size: int
+    quantization: str = ""
 
 
 def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.device, threads: int) -> Verified:
@@ -35,9 +36,12 @@ def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.
         return choose_dtype(options.dtype, device, checkpoint.dtype, checkpoint.parameters, fused=fused)
 
     attempts: dict[Way, Callable[[], Verified]] = {}
-    if options.runner in (None, "fused") and can_fuse(checkpoint.config):
+    # Only transformers' own forward pass uses its attention, and follows weights from one device to the next.
+    first = "per-sequence" if options.attn_implementation or options.device_map else options.runner
+    quantization = checkpoint.quantization
+    if first in (None, "fused") and can_fuse(checkpoint.config) and (not quantization or quantization.fuses(device)):
         attempts["fused"] = lambda: _fused(checkpoint, device, dtype(fused=True), threads)
-    if options.runner != "per-sequence" and can_page(checkpoint.outline):
+    if first != "per-sequence" and can_page(checkpoint.outline):
         attempts["paged"] = lambda: _paged(checkpoint, device, dtype(fused=False))
 
     for way, attempt in attempts.items():
@@ -53,6 +57,11 @@ def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.
 
 def _fused(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, threads: int) -> Verified:
     source = checkpoint.load(device, dtype)
+    if checkpoint.quantization:  # the reference widens every weight that it reads, which is too dear for all of them
+        with first_layer_only(source):
+            probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
+            probe.check_paged(_decoder(take_weights(source), device, threads))
+        return Verified("fused", _decoder(take_weights(source), device, threads), dtype, probe.vocab_size)
     probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
     decoder = _decoder(take_weights(source), device, threads)
     del source

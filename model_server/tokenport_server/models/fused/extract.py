@@ -1,6 +1,7 @@
 """Which transformers models the fused decoder can run, and the taking of their weights."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,6 +76,17 @@ def take_weights(model: Any) -> DecoderWeights:
         rope_frequencies=body.rotary_emb.inv_freq.float(),
         rope_scale=float(body.rotary_emb.attention_scaling),
     )
+
+
+@contextmanager
+def first_layer_only(model: Any) -> Iterator[None]:
+    """Within this, a model that `can_fuse` has one layer, which `take_weights` leaves in place."""
+    layers = model.model.layers
+    model.model.layers = layers[:1]
+    try:
+        yield
+    finally:
+        model.model.layers = layers
 
 
 def _take_layers(layers: nn.ModuleList) -> Iterator[LayerWeights]:

@@ -1,0 +1,27 @@
+"""bitsandbytes, which transformers imports and runs: it rounds each tensor as it reaches the device."""
+
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from tokenport_server.models.quantized.quantization import Quantization, Settings, require
+
+
+def describe(settings: Settings) -> Quantization:
+    if settings.get("load_in_8bit"):
+        return Quantization("int8", 8, bitsandbytes=settings)
+    return Quantization(require(settings, "bnb_4bit_quant_type", "fp4", "nf4"), 4, bitsandbytes=settings)
+
+
+def configure(loading: dict[str, Any], settings: Settings, dtype: torch.dtype) -> None:
+    """Add to the keywords of `from_pretrained`."""
+    fields = {**settings, "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch.")}
+    if "quant_method" in settings:  # a config that has them says that the weights were saved so
+        loading["config"].quantization_config = fields
+    else:
+        loading["quantization_config"] = BitsAndBytesConfig(**fields)
+
+
+def at_load(name: str) -> Quantization:
+    return describe({"load_in_8bit": True} if name == "int8" else {"load_in_4bit": True, "bnb_4bit_quant_type": name})

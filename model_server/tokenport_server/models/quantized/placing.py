@@ -1,0 +1,113 @@
+"""Putting quantized layers into a transformers model, one at a time, so that its weights are never all held wide."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+from transformers.pytorch_utils import Conv1D
+
+from tokenport_server.checkpoint import read_settings, weight_files
+from tokenport_server.kernels.quantized import Quantized
+from tokenport_server.models.quantized.linear import QuantizedLinear
+from tokenport_server.models.quantized.quantization import Quantization, Saved
+from tokenport_server.models.quantized.table import round_to_integers
+
+
+def weight_bytes(outline: PreTrainedModel, quantization: Quantization, dtype: torch.dtype) -> int:
+    """About what the loaded model takes, allowing half a bit for each weight's share of the scales."""
+    head = outline.get_output_embeddings()
+    packed = sum(layer.weight.numel() for _, layer in _linear_layers(outline) if layer is not head)
+    return int(packed * (quantization.bits + 0.5) / 8) + (outline.num_parameters() - packed) * dtype.itemsize
+
+
+def round_layers(model: PreTrainedModel, quantization: Quantization, device: torch.device) -> None:
+    """Replace the linear layers by quantized ones on `device`. The head is the most sensitive, so it keeps more."""
+    assert quantization.round
+    head = model.get_output_embeddings()
+    for name in [name for name, _ in _linear_layers(model)]:  # by name, so that each is freed as it is replaced
+        layer = model.get_submodule(name)
+        if layer is head and quantization.fp8:
+            continue
+        weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().to(device)
+        if rounded := round_to_integers(weight, 8) if layer is head else quantization.round(weight):
+            model.set_submodule(name, QuantizedLinear(rounded, layer.bias))
+
+
+def spread(model: PreTrainedModel) -> PreTrainedModel:
+    """Share a model on the CPU out over the GPUs, as transformers would have at load."""
+    from accelerate import dispatch_model, infer_auto_device_map
+    from accelerate.utils import get_balanced_memory
+
+    whole = list(model._no_split_modules or ())
+    memory = get_balanced_memory(model, no_split_module_classes=whole)
+    device_map = infer_auto_device_map(model, memory, no_split_module_classes=whole, offload_buffers=True)
+    return dispatch_model(model, device_map, offload_buffers=True, skip_keys=model._skip_keys_device_placement)
+
+
+class PackedFiles:
+    """A checkpoint whose quantized layers tokenport reads, while transformers loads the rest from `tensors`.
+
+    There, each quantized weight has a stand-in of its shape that takes no memory. Its address shows which module
+    transformers gave it to, however that renamed it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        read: Callable[[Saved], Quantized | None],
+        outline: PreTrainedModel,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        transposed = any(isinstance(layer, Conv1D) for layer in outline.modules())  # GPT-2's are [inputs, outputs]
+        self.tensors: dict[str, Tensor] = {}
+        self._layers: dict[int, tuple[str, QuantizedLinear]] = {}
+        for module, saved in _read_modules(folder).items():
+            try:
+                weight = read(saved)
+            except KeyError as error:
+                raise ValueError(f"{module} lacks its {error.args[0]}") from error
+            if weight is not None:
+                if ".experts." in module:
+                    raise ValueError("quantized experts are not supported. Serve the model that it was made from")
+                stand_in = torch.zeros((), dtype=dtype).expand(weight.shape)
+                self._layers[stand_in.data_ptr()] = module, QuantizedLinear(weight).to(device)
+                bias = {"bias": saved["bias"]} if "bias" in saved else {}
+                saved = {"weight": stand_in.T if transposed else stand_in, **bias}
+            self.tensors |= {f"{module}.{name}".removeprefix("."): tensor for name, tensor in saved.items()}
+
+    def place_layers(self, model: PreTrainedModel) -> None:
+        for name, old in _linear_layers(model, exactly=False):
+            if found := self._layers.pop(old.weight.data_ptr(), None):
+                found[1].bias = None if old.bias is None else old.bias.detach()
+                model.set_submodule(name, found[1])
+        if self._layers:
+            name, _ = next(iter(self._layers.values()))
+            raise ValueError(f"{name} is quantized, and is not one of this model's linear layers")
+
+
+def _read_modules(folder: Path) -> dict[str, dict[str, Tensor]]:
+    """The tensors are views of their files, so they take no memory of their own."""
+    names = weight_files(file.name for file in folder.iterdir())
+    if not names:
+        raise FileNotFoundError("it has no file of weights")
+    if shards := read_settings(folder / "model.safetensors.index.json").get("weight_map"):
+        names = names if names == ["model.safetensors"] else sorted(set(shards.values()))
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name in names:
+        for key, tensor in load_state_dict(str(folder / name)).items():
+            module, _, last = key.rpartition(".")
+            modules[module][last] = tensor
+    return modules
+
+
+def _linear_layers(model: nn.Module, exactly: bool = True) -> list[tuple[str, Any]]:
+    """With `exactly`, no subclasses: some, such as routers, do more than multiply."""
+    kinds = (nn.Linear, Conv1D)
+    layers = model.named_modules()
+    return [(name, each) for name, each in layers if (type(each) in kinds if exactly else isinstance(each, kinds))]
