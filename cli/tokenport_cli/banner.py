@@ -16,7 +16,7 @@ def _describe(model: ServedModel) -> dict[str, str]:
     return {
         "Model": model.name,
         "Device": info.device,
-        "Dtype": info.dtype,
+        "Dtype": f"{info.dtype}, quantized as {info.quantization}" if info.quantization else info.dtype,
         "Runner": info.runner,
         "Context": f"{info.context_length:,} tokens",
         "KV cache": f"{info.kv_cache_tokens:,} tokens, {info.kv_cache_bytes / 1e6:,.0f} MB",

@@ -9,7 +9,7 @@ import click
 
 from tokenport_cli.config import read_config
 from tokenport_cli.flags import Command, admin_key_option, option
-from tokenport_server.options import EngineOptions, Way
+from tokenport_server.options import EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
     from tokenport_server.loading import ModelOptions
@@ -52,6 +52,11 @@ def _model_flags(command: Command) -> Command:
             show_default="what suits the checkpoint and the device",
         ),
         option(
+            "--quantize",
+            type=click.Choice(get_args(Rounding)),
+            help="Round the weights as they load. q8 and q4 are the fast ones; nf4, fp4 and int8 use bitsandbytes.",
+        ),
+        option(
             "--context-length",
             type=_COUNT,
             help="The most tokens in a prompt and its answer.",
@@ -73,6 +78,16 @@ def _model_flags(command: Command) -> Command:
             type=click.Choice(get_args(Way)),
             help="The first way to try running the model.",
             show_default="the fastest that is right",
+        ),
+        option(
+            "--attn-implementation",
+            metavar="NAME",
+            help="Run on the per-sequence path with this attention of transformers', such as eager or sdpa.",
+        ),
+        option(
+            "--device-map",
+            type=click.Choice(["auto"]),
+            help="Spread the model over every GPU and then the host's memory, on the per-sequence path.",
         ),
         option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
         option(

@@ -12,9 +12,11 @@ _SAMPLES = 512
 _SAMPLE_BYTES = 512
 
 
-def fingerprint(folder: Path, tokenizer_json: str, chat_template: str, random_weights: bool) -> str:
+def fingerprint(
+    folder: Path, tokenizer_json: str, chat_template: str, random_weights: bool, quantization: str = ""
+) -> str:
     config = read_settings(folder / "config.json")
-    digest = hashlib.sha256(json.dumps([config, tokenizer_json, chat_template], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([config, tokenizer_json, chat_template, quantization], sort_keys=True).encode())
     for name in [] if random_weights else weight_files(file.name for file in folder.iterdir()):
         size = (folder / name).stat().st_size
         digest.update(size.to_bytes(8))

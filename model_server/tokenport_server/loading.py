@@ -56,7 +56,12 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
         pieces = Markers.of(tokenizer).pieces(tokenizer)
         info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, pieces))
         digest = await asyncio.to_thread(
-            fingerprint, folder, tokenizer_json, template.source + template.tools.name, engine.random_weights
+            fingerprint,
+            folder,
+            tokenizer_json,
+            template.source + template.tools.name,
+            engine.random_weights,
+            info.quantization,
         )
     except BaseException:
         await backend.close()

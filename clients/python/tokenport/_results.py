@@ -104,6 +104,7 @@ class Model:
     context_length: int
     device: str
     dtype: str
+    quantization: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -153,7 +154,14 @@ def usage(counts: pb.Usage) -> Usage:
 
 def models(response: pb.ListModelsResponse) -> list[Model]:
     return [
-        Model(name=m.name, kind=_KINDS.get(m.kind, ""), context_length=m.context_length, device=m.device, dtype=m.dtype)
+        Model(
+            name=m.name,
+            kind=_KINDS.get(m.kind, ""),
+            context_length=m.context_length,
+            device=m.device,
+            dtype=m.dtype,
+            quantization=m.quantization,
+        )
         for m in response.models
     ]
 

@@ -101,6 +101,7 @@ def describe(model: ServedModel) -> pb.Model:
         context_length=model.info.context_length,
         device=model.info.device,
         dtype=model.info.dtype,
+        quantization=model.info.quantization,
         runner=model.info.runner,
         fingerprint=model.fingerprint,
         created=model.created,
