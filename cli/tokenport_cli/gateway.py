@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import click
 
-from tokenport_cli.flags import option
+from tokenport_cli.flags import admin_key_option, option
 
 
 def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -39,8 +39,16 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     multiple=True,
     help="A web origin that may call the API, besides localhost and editors; * means any. Repeat it for several.",
 )
+@admin_key_option("Allows POST /shutdown, which stops this gateway.")
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
-def gateway(backends: list[str], host: str, port: int, cors_origins: tuple[str, ...], exit_with_stdin: bool) -> None:
+def gateway(
+    backends: list[str],
+    host: str,
+    port: int,
+    cors_origins: tuple[str, ...],
+    admin_key: str | None,
+    exit_with_stdin: bool,
+) -> None:
     """Serve the OpenAI-compatible HTTP API in front of model servers."""
     from tokenport_gateway.server import create_server, listen
 
@@ -49,7 +57,7 @@ def gateway(backends: list[str], host: str, port: int, cors_origins: tuple[str, 
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise click.ClickException(f"Cannot listen on {host}:{port}: {cause}. Try another --port or --host.") from None
-    server = create_server(backends, cors_origins)
+    server = create_server(backends, cors_origins, admin_key=admin_key)
     if exit_with_stdin:
         _at_end_of_input(lambda: setattr(server, "should_exit", True))
     shown = f"[{host}]" if ":" in host else host

@@ -19,7 +19,9 @@ from tokenport_gateway.core.routes import Endpoint, error_response
 ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
 
-def create_app(backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float) -> ASGIApp:
+def create_app(
+    backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute
+) -> ASGIApp:
     pool = Pool(backends)
 
     @asynccontextmanager
@@ -29,7 +31,7 @@ def create_app(backends: Sequence[str], cors_origins: Sequence[str], ping_second
 
     app = FastAPI(
         title="tokenport",
-        routes=[AsgiRoute(r.path, Endpoint(r, pool, ping_seconds), methods=[r.method]) for r in ROUTES],
+        routes=[*(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds), methods=[r.method]) for r in ROUTES), shutdown],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
         lifespan=lifespan,
         redoc_url=None,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import uvicorn
 
 from tokenport_gateway.app import create_app
+from tokenport_gateway.native.shutdown import shutdown_route
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # longer than load balancers keep an idle connection, so that they close it first
@@ -20,10 +21,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float = 5.0) -> uvicorn.Server:
+def create_server(
+    backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float = 5.0, admin_key: str | None = None
+) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
+
+    def stop() -> None:
+        server.should_exit = True
+
     config = uvicorn.Config(
-        create_app(backends, cors_origins, ping_seconds),
+        create_app(backends, cors_origins, ping_seconds, shutdown_route(admin_key, stop)),
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
@@ -33,4 +40,5 @@ def create_server(backends: Sequence[str], cors_origins: Sequence[str], ping_sec
         access_log=False,
         server_header=False,
     )
-    return uvicorn.Server(config)
+    server = uvicorn.Server(config)
+    return server

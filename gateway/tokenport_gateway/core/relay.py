@@ -16,7 +16,6 @@ from tokenport_gateway.core.errors import ApiError
 
 T = TypeVar("T")
 _HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 )
@@ -24,6 +23,9 @@ _HEADERS = (
 
 class Encoder(ABC):
     """Writes one stream's events in a dialect. `prompt` is a position in the batch. Empty bytes send nothing."""
+
+    media_type = b"text/event-stream; charset=utf-8"
+    ping = b": ping\n\n"
 
     @abstractmethod
     def start(self, accepted: pb.Accepted) -> bytes: ...
@@ -38,7 +40,8 @@ class Encoder(ABC):
     def end(self, usage: pb.Usage) -> bytes: ...
 
     @abstractmethod
-    def fail(self, error: ApiError) -> bytes: ...
+    def fail(self, error: ApiError) -> bytes | None:
+        """None leaves the reply unfinished, which a client sees as a broken connection."""
 
 
 @dataclass(frozen=True)
@@ -77,17 +80,19 @@ class Relay:
         calls = [pool.pick().GenerateStream(request) for request in requests]
         try:
             accepted = await all_of(_accepted(call) for call in calls)
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            headers = ((b"content-type", self._encoder.media_type), *_HEADERS)
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             pings = asyncio.create_task(self._ping(ping_seconds))
             try:
                 await self._write(self._encoder.start(accepted[0]))
                 usages = await all_of(self._forward(prompt, call) for prompt, call in enumerate(calls))
-                last = self._encoder.end(total(usages))
+                last: bytes | None = self._encoder.end(total(usages))
             except Exception as error:
                 last = self._encoder.fail(self._explain(error))
             finally:
                 pings.cancel()
-            await self._send({"type": "http.response.body", "body": last})
+            if last is not None:
+                await self._send({"type": "http.response.body", "body": last})
         finally:
             for call in calls:
                 call.cancel()
@@ -116,7 +121,7 @@ class Relay:
             self._quiet = True
             await asyncio.sleep(seconds)
             if self._quiet:
-                await self._write(b": ping\n\n")
+                await self._write(self._encoder.ping)
 
 
 async def _accepted(call: grpc.aio.UnaryStreamCall) -> pb.Accepted:

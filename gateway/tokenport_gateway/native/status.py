@@ -14,4 +14,5 @@ async def health(_: Body, context: Context) -> JsonObject:
 async def overview(_: Body, context: Context) -> JsonObject:
     """Give the status, the served models and the default model's device."""
     models = await served_models(context.pool)
-    return {"status": "ok", "models": [model.name for model in models], "device": models[0].device if models else None}
+    device = models[0].device if models else None
+    return {"status": "ok", "models": [model.name for model in models], "device": device or None}

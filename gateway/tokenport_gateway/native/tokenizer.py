@@ -54,6 +54,7 @@ async def detokenize(body: DetokenizeBody, context: Context) -> JsonObject:
 
 async def describe(_: Body, context: Context) -> JsonObject:
     """Describe the default model's tokenizer."""
+    await context.pool.pick().Detokenize(pb.DetokenizeRequest())  # any call loads the model
     model = await find_model(context.pool, None)
     names = ("bos_token", "eos_token", "pad_token", "chat_template")
     texts = {name: getattr(model.tokenizer, name) or None for name in names}
