@@ -8,6 +8,8 @@ from tests.kernels.batches import pack, scattered_tables, slots_of
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.packed import Packed
+from tokenport_server.kernels.quantized import Quantized
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 MIXED = [(0, 1), (200, 201), (0, 5), (31, 32), (40, 169), (64, 65)]
@@ -61,6 +63,20 @@ class KernelChecks:
         mixed = kernels.attend(strided, key_cache, value_cache, batch, head_dim**-0.5, window, softcap)
 
         assert_close(mixed, torch.cat(expected))
+
+    @pytest.mark.parametrize("rows", [2, 19, 70])
+    @pytest.mark.parametrize(("form", "group"), [("4", 32), ("4 act-order", 48), ("8", 16), ("fp8", 288)])
+    def test_packed_products_match_the_widened_weights(self, kernels, device, randn, form, group, rows):
+        generator = torch.Generator().manual_seed(0)
+        bits = 4 if "4" in form else 8
+        codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (20, 288), generator=generator).to(torch.int8)
+        if form == "fp8":  # every code but the two that are not numbers
+            codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
+        scales = (randn(20, 288 // group) / 16 / codes.float().abs().max()).float().cpu()
+        extras = (randn(*scales.shape).cpu() / 64, torch.randperm(288, generator=generator)) if "order" in form else ()
+        weight, x, bias = Quantized(codes, bits, scales, *extras), randn(rows, 288), randn(20) if extras else None
+        expected = x.float().cpu() @ weight.float().T + (bias.float().cpu() if extras else 0)
+        assert_close(kernels.packed_linear(x, Packed.of(weight, device), bias), expected)
 
     def test_store_writes_its_slots_and_no_others(self, kernels, device, randn):
         tables, blocks = scattered_tables([35, 3])

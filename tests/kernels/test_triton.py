@@ -12,6 +12,7 @@ import torch
 from tests.kernels.batches import pack, scattered_tables
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.packed import Packed
 
 triton = pytest.importorskip("triton")
 
@@ -83,6 +84,20 @@ def test_kernels_compile_and_fit_the_shared_memory_of_consumer_cards(compile_for
     launch_the_rest(1)
 
     assert len(compiled) == 3 * 3 + 8
+    assert max(kernel.metadata.shared for kernel in compiled.values()) <= CONSUMER_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.parametrize(
+    "codes", [torch.uint8, *(pytest.param(each, marks=pytest.mark.slow) for each in (torch.int8, torch.float8_e4m3fn))]
+)
+def test_packed_products_compile_once_for_each_range_of_rows(compile_for, capability, codes):
+    compiled = compile_for(capability)
+    scales = torch.empty(256, 32, dtype=torch.float16)
+    weight = Packed(torch.empty(256, 2048 if codes == torch.uint8 else 4096, dtype=codes), scales, scales, None)
+    for rows in (1, 2, 3, 16, 64, 65, 256):
+        kernels.packed_linear(torch.empty(rows, 4096, dtype=torch.bfloat16), weight, None)
+    assert len(compiled) == 3
     assert max(kernel.metadata.shared for kernel in compiled.values()) <= CONSUMER_SHARED_MEMORY
 
 
