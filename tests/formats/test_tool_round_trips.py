@@ -113,13 +113,18 @@ def test_langchain(served):
 def test_openai_agents(served):
     import agents  # slow to import, so not while tests are collected
 
+    asked = []
+
+    @agents.function_tool(name_override="weather", is_enabled=lambda *_: not asked)  # or this model calls it for ever
+    def once(city: Literal["Oslo", "Lima"]) -> str:
+        asked.append(city)
+        return weather(city)
+
     async def run():
         async with openai.AsyncOpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0) as client:
             settings = agents.ModelSettings(temperature=0, max_tokens=60, tool_choice="weather")
             model = agents.OpenAIResponsesModel(served.model, client)
-            # A model this small would call it for ever.
-            tools = [agents.function_tool(weather, is_enabled=lambda run, _: not run.usage.requests)]
-            agent = agents.Agent("forecaster", tools=tools, model=model, model_settings=settings, output_type=Report)
+            agent = agents.Agent("forecaster", tools=[once], model=model, model_settings=settings, output_type=Report)
             return await agents.Runner.run(agent, QUESTION, max_turns=3)
 
     agents.set_tracing_disabled(True)

@@ -102,7 +102,7 @@ def test_the_tool_at_fault_is_named(name):
 
 
 def test_an_agent_with_many_tools_passes_its_trial():
-    tools = [tool(f"tool_{i}", {f"field_{i}_{j}": {"type": "string"} for j in range(6)}) for i in range(128)]
+    tools = [tool(f"tool_{i}", {f"field_{i}_{j}": {"type": "string"} for j in range(6)}) for i in range(300)]
     assert satisfies(tried(None, (FORMATS["hermes"], read_offer(tools))), "Hello")
 
 

@@ -6,13 +6,15 @@ import re
 import sys
 import threading
 import time
+from typing import Any
 
 from llguidance import LLTokenizer
 
 from tokenport_server.engine.constraint import grammar_tokenizer, new_matcher
 from tokenport_server.engine.messages import CONTROL
 
-_SECONDS = 0.45  # of processor time, so that a busy machine refuses nothing that an idle one takes
+_SECONDS = 0.35  # of processor time, so that a busy machine refuses nothing that an idle one takes
+_SECONDS_A_PART, _MOST_SECONDS = 0.004, 3  # an agent may offer hundreds of tools, each with a schema
 _STACK_BYTES = 1 << 20  # less than the engine's compiling thread has on any system
 
 
@@ -22,8 +24,7 @@ def _problem(tokenizer: LLTokenizer, grammars: list[object]) -> str:
     return "no answer satisfies it." if error.startswith("NoExtension") else " ".join(error.split())[:400]
 
 
-def _judge(tokenizer: LLTokenizer, grammar: str) -> None:
-    grammars = json.loads(grammar)["grammars"]
+def _judge(tokenizer: LLTokenizer, grammars: list[Any]) -> None:
     verdict: tuple[int | None, str] = (None, _problem(tokenizer, grammars))
     if verdict[1]:
         alone = ({"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: @{g["name"]}'} for g in grammars[1:])
@@ -39,8 +40,9 @@ def _main() -> None:
     tokenizer = grammar_tokenizer(pieces + [b""] * (job["size"] - len(pieces)))
     print("started", flush=True)
     threading.stack_size(_STACK_BYTES)
-    judge = threading.Thread(target=_judge, args=(tokenizer, job["grammar"]))
-    deadline = time.process_time() + _SECONDS
+    grammars = json.loads(job["grammar"])["grammars"]
+    judge = threading.Thread(target=_judge, args=(tokenizer, grammars))
+    deadline = time.process_time() + min(_SECONDS + _SECONDS_A_PART * len(grammars), _MOST_SECONDS)
     judge.start()
     while judge.is_alive() and time.process_time() < deadline:
         judge.join(0.01)
