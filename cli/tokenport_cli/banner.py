@@ -13,13 +13,14 @@ _EXAMPLE = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 6
 
 def _describe(model: ServedModel) -> dict[str, str]:
     info = model.info
+    cache_size = f", {info.kv_cache_bytes / 1e6:,.0f} MB" if info.kv_cache_bytes else ""
     return {
         "Model": model.name,
         "Device": info.device,
         "Dtype": f"{info.dtype}, quantized as {info.quantization}" if info.quantization else info.dtype,
         "Runner": info.runner,
         "Context": f"{info.context_length:,} tokens",
-        "KV cache": f"{info.kv_cache_tokens:,} tokens, {info.kv_cache_bytes / 1e6:,.0f} MB",
+        "KV cache": f"{info.kv_cache_tokens:,} tokens{cache_size}",
         "Sampling": ", ".join(f"{name} {value}" for name, value in model.defaults.items()) or "temperature 1.0",
     }
 

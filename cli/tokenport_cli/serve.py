@@ -9,7 +9,7 @@ import click
 
 from tokenport_cli.config import read_config
 from tokenport_cli.flags import Command, admin_key_option, option
-from tokenport_server.options import EngineOptions, Rounding, Way
+from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
     from tokenport_server.loading import ModelOptions
@@ -89,6 +89,21 @@ def _model_flags(command: Command) -> Command:
             type=click.Choice(["auto"]),
             help="Spread the model over every GPU and then the host's memory, on the per-sequence path.",
         ),
+        option(
+            "--engine",
+            type=click.Choice(get_args(EngineName)),
+            help="What runs a GGUF file. llama.cpp starts the llama-server on the PATH.",
+            show_default="tokenport",
+        ),
+        option(
+            "--llama-arg",
+            "llama_args",
+            multiple=True,
+            metavar="FLAG[=VALUE]",
+            help="A flag for llama-server, as in --llama-arg=--gpu-layers=20. Repeat it for more.",
+        ),
+        option("--llama-url", metavar="URL", help="A llama-server that already runs MODEL, to use as the engine."),
+        option("--llama-key", metavar="KEY", help="The API key of the server at --llama-url."),
         option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
         option(
             "--tool-format",
@@ -189,7 +204,8 @@ def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, *
 def serve(**given: Any) -> None:
     """Serve a model over gRPC and through the OpenAI API.
 
-    MODEL is a hub id or a folder. The default is HuggingFaceTB/SmolLM2-360M-Instruct.
+    MODEL is a hub id, a folder, or a GGUF file: a path or org/name:file.gguf.
+    The default is HuggingFaceTB/SmolLM2-360M-Instruct.
     """
     _run(**given)
 
@@ -203,7 +219,7 @@ def serve(**given: Any) -> None:
 def model_server(port: int, **given: Any) -> None:
     """Serve a model over gRPC only.
 
-    MODEL is a hub id or a folder.
+    MODEL is a hub id, a folder, or a GGUF file: a path or org/name:file.gguf.
     """
     if not (given["model"] or given["config"]):
         raise click.UsageError("Give a MODEL, or --config.")

@@ -3,13 +3,14 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable
 from fnmatch import filter as matching
 from glob import escape
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import errors, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 
 from tokenport_server.errors import StartupError
@@ -30,11 +31,28 @@ _WEIGHT_FORMATS = (
     "pytorch_model*.bin",
 )
 _HUB_SECONDS = 5
+_GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)  # with the count of parts, if it is split
+_REPOSITORY_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")  # the slash tells it from a drive letter
 
 
 def served_name(model: str) -> str:
-    """A folder is served under its basename, and a hub model under its id."""
+    """A folder is served under its basename, a GGUF file under its stem, and a hub model under its id."""
+    if is_gguf(model):
+        return _GGUF_ENDING.sub("", os.path.basename(model).rpartition(":")[2])
     return os.path.basename(os.path.abspath(model)) if os.path.isdir(model) else model
+
+
+def is_gguf(model: str | Path) -> bool:
+    """Any file is taken for one, since Ollama keeps its own under their hashes."""
+    return os.path.isfile(model) or (bool(_GGUF_ENDING.search(str(model))) and not os.path.isdir(model))
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all parts of a GGUF file, from that of any one."""
+    ending = _GGUF_ENDING.search(name)
+    if not (ending and int(ending[1] or 0)):
+        return [name]
+    return [f"{name[: ending.start()]}-{part + 1:05}-of-{ending[1]}{name[-5:]}" for part in range(int(ending[1]))]
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
@@ -55,10 +73,12 @@ def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]
 
 
 def locate(model: str, revision: str | None = None, need: Need = "everything", with_code: bool = False) -> Path:
-    """The folder of a model that is named by a path or by a hub id."""
+    """The folder of a model that is named by a path or by a hub id; or its GGUF file, the first if it is split."""
+    if is_gguf(model):
+        return _locate_gguf(model, revision)
     folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
     if need != "tokenizer" and not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
-        raise StartupError(f"{model!r} has no config.json. Name a transformers checkpoint.")
+        raise StartupError(f"{model!r} has no config.json. Name a transformers checkpoint, or a GGUF file.")
     return folder
 
 
@@ -89,7 +109,9 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
         return cached
     files = needed_files((file.rfilename for file in info.siblings or []), need, with_code)
     if need == "everything" and ADAPTER_CONFIG not in files and not ("config.json" in files and weight_files(files)):
-        raise StartupError(f"{model!r} has no config.json with weights beside it. Name a transformers checkpoint.")
+        ggufs = matching((file.rfilename for file in info.siblings or []), "*.gguf")
+        advice = f"one of its GGUF files, such as {model}:{ggufs[0]}" if ggufs else "a transformers checkpoint"
+        raise StartupError(f"{model!r} has no config.json with weights beside it. Name {advice}.")
     if cached and cached.name == info.sha and all((cached / name).exists() for name in files):
         return cached
     log.info("Downloading %s", model)
@@ -97,6 +119,23 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
         return Path(snapshot_download(model, revision=revision, allow_patterns=[escape(name) for name in files]))
     except Exception as error:
         raise _explain(error, model, revision) from error
+
+
+def _locate_gguf(model: str, revision: str | None) -> Path:
+    if os.path.isfile(model):
+        return Path(gguf_parts(model)[0]).absolute()
+    if not (match := _REPOSITORY_FILE.fullmatch(model)):
+        raise StartupError(f"There is no file {model}. Name a GGUF file by its path, or as org/name:file.gguf.")
+    repository, names = match[1], gguf_parts(match[2])
+    try:
+        if not isinstance(try_to_load_from_cache(repository, names[-1], revision=revision), str):
+            log.info("Downloading %s", model)
+        paths = [hf_hub_download(repository, name, revision=revision, etag_timeout=_HUB_SECONDS) for name in names]
+    except errors.RemoteEntryNotFoundError as error:
+        raise StartupError(f"{repository!r} has no file {match[2]}. Check its name, which keeps its case.") from error
+    except Exception as error:
+        raise _explain(error, model, revision) from error
+    return Path(paths[0])
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> StartupError:

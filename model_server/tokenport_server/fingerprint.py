@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from tokenport_server.checkpoint import read_settings, weight_files
+from tokenport_server.checkpoint import gguf_parts, read_settings, weight_files
 
 # Reading whole weights would take longer than loading them. Training changes nearly every number of the tensors
 # that it touches, so samples from all over a file tell checkpoints apart.
@@ -17,7 +17,11 @@ def fingerprint(
 ) -> str:
     config = read_settings(folder / "config.json")
     digest = hashlib.sha256(json.dumps([config, tokenizer_json, chat_template, quantization], sort_keys=True).encode())
-    for name in [] if random_weights else weight_files(file.name for file in folder.iterdir()):
+    if folder.is_file():
+        folder, names = folder.parent, gguf_parts(folder.name)
+    else:
+        names = [] if random_weights else weight_files(file.name for file in folder.iterdir())
+    for name in names:
         size = (folder / name).stat().st_size
         digest.update(size.to_bytes(8))
         with open(folder / name, "rb", buffering=0) as file:

@@ -10,11 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenport_server.backends.contract import Backend
-from tokenport_server.checkpoint import Need, locate, read_settings
+from tokenport_server.checkpoint import Need, is_gguf, locate, read_settings
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.fingerprint import fingerprint
+from tokenport_server.gguf_file import GgufFile, read_gguf
 from tokenport_server.options import EngineOptions
+from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.model import ServedModel
 from tokenport_server.text.settings import generation_defaults
@@ -43,12 +45,14 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
     config = read_settings(folder / "config.json")
     config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
     generation_config = read_settings(folder / "generation_config.json")
+    if gguf := await asyncio.to_thread(read_gguf, folder) if is_gguf(folder) else None:
+        generation_config = {"eos_token_id": gguf.end_tokens, **gguf.sampling}
     defaults = generation_defaults(generation_config, options.generation_defaults)
 
-    backend = make_backend(replace(engine, path=str(folder)))
+    backend = _choose_backend(engine, make_backend)(replace(engine, path=str(folder)))
     try:
         await backend.start()
-        tokenizer, template = await asyncio.to_thread(_load_text, options, folder, config)
+        tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config)
         declared = [] if engine.random_weights else [*_end_ids(config), *_end_ids(generation_config)]
         end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
         tokenizer_json = tokenizer.to_json()
@@ -78,25 +82,44 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
     )
 
 
+def _choose_backend(
+    options: EngineOptions, own: Callable[[EngineOptions], Backend]
+) -> Callable[[EngineOptions], Backend]:
+    if options.engine == "llama.cpp" or (options.llama_url and not options.engine):
+        from tokenport_server.backends.llama.backend import LlamaBackend  # it brings an HTTP client
+
+        return LlamaBackend
+    if options.llama_args or options.llama_url:
+        raise StartupError("--llama-arg and --llama-url go with --engine llama.cpp.")
+    return own
+
+
 def _end_ids(config: Mapping[str, Any]) -> list[int]:
     ids = config.get("eos_token_id")
     return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int) and token >= 0]
 
 
-def _load_text(options: ModelOptions, folder: Path, config: Mapping[str, Any]) -> tuple[Tokenizer, ChatTemplate]:
-    if options.engine.random_weights:
+def _load_text(
+    options: ModelOptions, files: Path | GgufFile, config: Mapping[str, Any]
+) -> tuple[Tokenizer, ChatTemplate]:
+    if isinstance(files, GgufFile):
+        tokenizer = load_gguf_tokenizer(files)
+    elif options.engine.random_weights:
         tokenizer = stand_in_tokenizer(config)
     else:
-        tokenizer = load_tokenizer(folder, config, options.engine.trust_remote_code)
+        tokenizer = load_tokenizer(files, config, options.engine.trust_remote_code)
     source = _read_template(options.chat_template) if options.chat_template else tokenizer.chat_template
     return tokenizer, ChatTemplate(PLAIN_TEMPLATE if source is None else source, tokenizer, options.tool_format)
 
 
 def _read_template(name: str) -> str:
     try:
-        if os.path.isfile(name):
+        if name.lower().endswith(".gguf"):
+            source = read_gguf(locate(name)).metadata.get("tokenizer.chat_template")
+        elif os.path.isfile(name):
             return Path(name).read_text(encoding="utf-8-sig")
-        source = load_tokenizer(locate(name, need="tokenizer"), {}).chat_template
+        else:
+            source = load_tokenizer(locate(name, need="tokenizer"), {}).chat_template
     except (OSError, UnicodeError, StartupError) as error:
         raise StartupError(f"--chat-template takes a UTF-8 file or a model. {error}") from error
     if source is None:

@@ -5,13 +5,14 @@ from typing import Literal
 from msgspec import Struct
 
 Way = Literal["fused", "paged", "per-sequence"]
+EngineName = Literal["tokenport", "llama.cpp"]
 Rounding = Literal["q8", "q4", "nf4", "fp4", "int8", "fp8"]
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
     """None leaves a choice to the engine."""
 
-    path: str  # a local folder: downloading comes before the engine
+    path: str  # a local folder or GGUF file: downloading comes before the engine
     adapter: str | None = None  # the folder of a PEFT adapter that every request runs under
     device: str | None = None
     dtype: str | None = None
@@ -26,6 +27,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     device_map: Literal["auto"] | None = None  # so does this
     trust_remote_code: bool = False
     random_weights: bool = False
+    engine: EngineName | None = None
+    llama_args: tuple[str, ...] = ()  # for the llama-server that is started
+    llama_url: str | None = None  # of one that is running
+    llama_key: str | None = None
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -53,6 +53,7 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives
     score_prompt: bool = False  # needs `logprobs`
     grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
+    json_schema: str = ""  # where `grammar` is nothing but this schema, for an engine that takes schemas itself
     thought_budget: ThoughtBudget | None = None
     cache_salt: bytes = b""
     adapter: str = ""  # the digest of a LoRA that the engine holds

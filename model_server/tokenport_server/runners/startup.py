@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tokenport_server.checkpoint import is_gguf
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.step import Runner
 from tokenport_server.errors import StartupError
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.contract import Capacity
+from tokenport_server.models.gguf.checkpoint import GgufCheckpoint
 from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
 from tokenport_server.models.lora import linear_shapes
 from tokenport_server.models.own_cache import OwnCacheModel
@@ -78,7 +80,7 @@ def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Ca
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
-    checkpoint = Checkpoint(
+    checkpoint = (GgufCheckpoint if is_gguf(options.path) else Checkpoint)(
         options.path,
         trust_remote_code=options.trust_remote_code,
         random_weights=options.random_weights,

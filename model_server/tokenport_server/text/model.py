@@ -112,6 +112,7 @@ class ServedModel:
             logprobs=request.logprobs,
             score_prompt=request.echo and request.logprobs is not None,
             grammar=grammar.text if grammar else "",
+            json_schema=shape.bare_schema,
             thought_budget=shape.budget(request.thinking_budget, self.tokenizer),
         )
         end_strings = self.template.end_strings if is_chat and not (request.ignore_eos or shape.form) else ()

@@ -25,6 +25,12 @@ class Shape:
     def grammar(self) -> Grammar | None:
         return build_grammar(self.markers, self.form, self.tools, self.thought)
 
+    @property
+    def bare_schema(self) -> str:
+        """The schema, if the whole answer is one value of it."""
+        form = None if self.tools or self.thought else self.form
+        return form.values[0].removeprefix("\ufeff") if form and form.kind == "json_schema" else ""
+
     def budget(self, tokens: int | None, tokenizer: Tokenizer) -> ThoughtBudget | None:
         if tokens is None or self.thought is None:
             return None

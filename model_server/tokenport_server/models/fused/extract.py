@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.models.fused.weights import DecoderShape, DecoderWeights, LayerWeights, Linear
+from tokenport_server.models.quantized.embedding import QuantizedEmbedding
 from tokenport_server.models.quantized.linear import QuantizedLinear, join
 
 
@@ -56,8 +57,9 @@ def take_weights(model: Any) -> DecoderWeights:
     if hasattr(model, "peft_config"):
         raise ValueError("its adapter is not merged")
     config, body = model.config, model.model
-    embedding = body.embed_tokens.weight.detach()
-    tied = getattr(model.lm_head, "weight", None) is body.embed_tokens.weight
+    table = body.embed_tokens.table if isinstance(body.embed_tokens, QuantizedEmbedding) else body.embed_tokens
+    embedding = _weight(table)
+    tied = getattr(model.lm_head, "weight", model.lm_head) is getattr(table, "weight", table)
     return DecoderWeights(
         shape=DecoderShape(
             hidden=config.hidden_size,
@@ -65,7 +67,7 @@ def take_weights(model: Any) -> DecoderWeights:
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=body.layers[0].self_attn.head_dim,
-            vocab=len(embedding),
+            vocab=embedding.shape[0],
             norm_epsilon=config.rms_norm_eps,
             windows=tuple(_FAMILIES[config.model_type](config)[: len(body.layers)]),
         ),

@@ -14,10 +14,9 @@ class QuantizedEmbedding(nn.Module):
     def __init__(self, weight: Quantized, dtype: torch.dtype) -> None:
         super().__init__()
         self.table = QuantizedLinear(weight)
-        # A parameter, so that it follows the model's dtype and leads its parameters as an embedding does.
-        self.one = nn.Parameter(torch.ones((), dtype=dtype), requires_grad=False)
+        self.like = nn.Parameter(torch.empty(0, dtype=dtype), False)  # whatever widens the parameters widens the rows
 
     def forward(self, tokens: Tensor) -> Tensor:
         table = self.table
         rows = Packed(table.codes, table.scales, table.offsets, table.order)[tokens.flatten()].unpack().float()
-        return rows.mul(self.one).to(torch.mul(self.one, 1).dtype).unflatten(0, tokens.shape)
+        return rows.to(self.like).unflatten(0, tokens.shape)

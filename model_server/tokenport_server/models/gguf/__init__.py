@@ -1,0 +1,1 @@
+"""GGUF files, read into transformers models."""
