@@ -6,20 +6,31 @@ import shlex
 import subprocess
 
 from tokenport_cli.addresses import Address
+from tokenport_server.text.encoder import kind_of
 from tokenport_server.text.model import ServedModel
 
-_EXAMPLE = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+_EXAMPLES = {
+    "generation": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
+    "embedding": ("embeddings", {"input": ["Hello!"]}),
+    "reranking": ("rerank", {"query": "Where is Oslo?", "documents": ["Lima is in Peru.", "Oslo is in Norway."]}),
+}
 
 
 def _describe(model: ServedModel) -> dict[str, str]:
     info = model.info
     cache_size = f", {info.kv_cache_bytes / 1e6:,.0f} MB" if info.kv_cache_bytes else ""
-    return {
+    rows = {
         "Model": model.name,
         "Device": info.device,
         "Dtype": f"{info.dtype}, quantized as {info.quantization}" if info.quantization else info.dtype,
         "Runner": info.runner,
         "Context": f"{info.context_length:,} tokens",
+    }
+    if kind_of(model) == "embedding":
+        return rows | {"Vectors": f"{info.output_size:,} dimensions"}
+    if kind_of(model) == "reranking":
+        return rows
+    return rows | {
         "KV cache": f"{info.kv_cache_tokens:,} tokens{cache_size}",
         "Sampling": ", ".join(f"{name} {value}" for name, value in model.defaults.items()) or "temperature 1.0",
     }
@@ -31,9 +42,10 @@ def banner(served: ServedModel | list[str], grpc: Address, http: Address | None)
     rows["gRPC"] = str(grpc)
     if http:
         rows["OpenAI API"] = f"http://{http}/v1"
-        url = f"http://{http.reachable()}/v1/chat/completions"
+        route, example = _EXAMPLES["generation" if isinstance(served, list) else kind_of(served)]
+        url = f"http://{http.reachable()}/v1/{route}"
         invitation = "Try it:"
-        command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(_EXAMPLE)]
+        command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(example)]
     else:
         invitation = "For the OpenAI API, put a gateway in front:"
         command = ["tokenport", "gateway", "--backend", str(grpc.reachable())]

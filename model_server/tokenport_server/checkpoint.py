@@ -62,6 +62,7 @@ def weight_files(names: Iterable[str]) -> list[str]:
 
 def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]:
     """Those of a repository's files that are worth downloading."""
+    names = list(names)
     top = [name for name in names if "/" not in name]
     patterns = ["config.json", *(["*.py"] if with_code else []), *(_TOKENIZER_FILES if need != "config" else [])]
     weights = weight_files(top) if need == "everything" else []
@@ -69,7 +70,19 @@ def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]
         patterns += [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in top and need == "everything"][:1]]
     if weights:
         patterns += [f"*{Path(weights[0]).suffix}.index.json", "quantize_config.json"]
+    if weights and "modules.json" in top:
+        weights += _module_files(names)
     return sorted({*weights, *(name for pattern in patterns for name in matching(top, pattern))})
+
+
+def _module_files(names: list[str]) -> list[str]:
+    """What sentence-transformers adds to a checkpoint: settings, and a numbered folder for each module."""
+    files = ["modules.json", *matching(names, "*sentence_*.json")]
+    for config in matching(names, "[0-9]*_*/config.json"):
+        folder = config.removesuffix("config.json")
+        weights = weight_files(name.removeprefix(folder) for name in names if name.startswith(folder))
+        files += [config, *(folder + name for name in weights)]
+    return files
 
 
 def locate(model: str, revision: str | None = None, need: Need = "everything", with_code: bool = False) -> Path:

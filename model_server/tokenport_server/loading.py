@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 from tokenport_server.backends.contract import Backend
 from tokenport_server.checkpoint import Need, is_gguf, locate, read_settings
+from tokenport_server.encoder_loading import load_encoder
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.fingerprint import fingerprint
 from tokenport_server.gguf_file import GgufFile, read_gguf
 from tokenport_server.options import EngineOptions
+from tokenport_server.recipe import read_recipe
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.model import ServedModel
@@ -42,6 +44,8 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
     engine = options.engine
     need: Need = "config" if engine.random_weights else "everything"
     folder = await asyncio.to_thread(locate, engine.path, options.revision, need, engine.trust_remote_code)
+    if recipe := read_recipe(folder):
+        return await load_encoder(options.name, engine, folder, recipe, make_backend)
     config = read_settings(folder / "config.json")
     config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
     generation_config = read_settings(folder / "generation_config.json")

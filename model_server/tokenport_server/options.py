@@ -42,3 +42,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int  # the model's rows, which may be more or fewer than the tokenizer's
     kv_cache_tokens: int
     kv_cache_bytes: int
+    output_size: int = 0  # of an embedder's vectors

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 from typing import IO
 
 from msgspec import msgpack
@@ -19,6 +20,7 @@ from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineOptions
+from tokenport_server.recipe import Recipe, read_recipe
 
 logger = logging.getLogger("tokenport_server.engine")
 
@@ -84,11 +86,28 @@ def _serve(parent: _Parent) -> None:
     run_engine(engine, parent.inbox, parent.send, started.adapters)
 
 
+def _serve_encoder(parent: _Parent, recipe: Recipe) -> None:
+    from tokenport_server.runners.encoder import start_encoder
+
+    try:
+        engine, info = start_encoder(parent.options.result(), recipe)
+    except StartupError as error:
+        parent.send(wire.Refused(str(error)))
+        return
+    gc.freeze()
+    parent.send(wire.Ready(info))
+    run_engine(engine, parent.inbox, parent.send)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
-        _serve(_Parent())
+        parent = _Parent()
+        if recipe := read_recipe(Path(parent.options.result().path)):
+            _serve_encoder(parent, recipe)
+        else:
+            _serve(parent)
     except Exception:
         logger.exception("The engine crashed")
     os._exit(1)  # a normal exit could wait for a library's threads, and the parent for it

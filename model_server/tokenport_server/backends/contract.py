@@ -2,6 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
+from tokenport_server.engine.encoding import Encoded, EncodeRequest
 from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
 from tokenport_server.options import EngineInfo
 
@@ -45,3 +46,19 @@ class AdapterBackend(Protocol):
 
     def unload_adapter(self, digest: str) -> None:
         """Undo one `load_adapter`, once its requests are closed."""
+
+
+class EncodedStream(Protocol):
+    """As a TokenStream, with one event for each input, in any order."""
+
+    async def read(self) -> list[Encoded]: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class EncodingBackend(Backend, Protocol):
+    """A backend that can also run embedders and rerankers."""
+
+    def encode(self, request: EncodeRequest) -> EncodedStream:
+        """Queue a request. Raises RequestError if the engine is lost."""

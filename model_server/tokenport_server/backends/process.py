@@ -16,8 +16,9 @@ from typing import IO
 from msgspec import msgpack
 
 from tokenport_server.backends import wire
-from tokenport_server.backends.contract import TokenStream
+from tokenport_server.backends.contract import EncodedStream, TokenStream
 from tokenport_server.backends.streams import Streams
+from tokenport_server.engine.encoding import EncodeRequest
 from tokenport_server.engine.messages import TokenRequest, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineInfo, EngineOptions
@@ -53,6 +54,9 @@ class ProcessBackend:
         return verdict.info
 
     def generate(self, request: TokenRequest) -> TokenStream:
+        return self._streams.open(request)
+
+    def encode(self, request: EncodeRequest) -> EncodedStream:
         return self._streams.open(request)
 
     async def load_adapter(self, path: str) -> str:

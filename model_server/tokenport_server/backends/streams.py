@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from tokenport_server.backends.wire import Add, Cancel, Stepped
+from tokenport_server.engine.encoding import Encoded, EncodeRequest
 from tokenport_server.engine.messages import TokenEvent, TokenRequest
 from tokenport_server.errors import Reason, RequestError
 
@@ -16,11 +18,11 @@ def _lost() -> RequestError:
 class _Stream:
     def __init__(self, cancel: Callable[[int | None], None]) -> None:
         self._cancel = cancel
-        self._events: list[TokenEvent] = []
+        self._events: list[Any] = []  # of the kind that its request makes
         self._arrived = asyncio.Event()
         self._lost = False
 
-    def put(self, event: TokenEvent) -> None:
+    def put(self, event: TokenEvent | Encoded) -> None:
         self._events.append(event)
         self._arrived.set()
 
@@ -28,7 +30,7 @@ class _Stream:
         self._lost = True
         self._arrived.set()
 
-    async def read(self) -> list[TokenEvent]:
+    async def read(self) -> list[Any]:
         while not self._events:
             if self._lost:
                 raise _lost()
@@ -53,7 +55,7 @@ class Streams:
         self._open: dict[int, _Stream] = {}
         self._lost = False
 
-    def open(self, request: TokenRequest) -> _Stream:
+    def open(self, request: TokenRequest | EncodeRequest) -> _Stream:
         if self._lost:
             raise _lost()
         request_id = next(self._ids)

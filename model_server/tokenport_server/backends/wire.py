@@ -5,6 +5,7 @@ from typing import IO
 
 from msgspec import Struct, msgpack
 
+from tokenport_server.engine.encoding import Encoded, EncodeRequest
 from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
 from tokenport_server.options import EngineInfo, EngineOptions
 
@@ -22,7 +23,7 @@ class UseVocabulary(Struct, array_like=True, tag=1):
 
 class Add(Struct, array_like=True, tag=2):
     request_id: int
-    request: TokenRequest
+    request: TokenRequest | EncodeRequest
 
 
 class Cancel(Struct, array_like=True, tag=3):
@@ -51,7 +52,7 @@ class Refused(Struct, array_like=True, tag=1):
 class Stepped(Struct, array_like=True, tag=2):
     """One step's events, each with its request's id."""
 
-    events: list[tuple[int, TokenEvent]]
+    events: list[tuple[int, TokenEvent | Encoded]]
 
 
 class AdapterLoaded(Struct, array_like=True, tag=10):

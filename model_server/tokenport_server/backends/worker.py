@@ -2,16 +2,28 @@
 
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Stepped, UnloadAdapter
-from tokenport_server.engine.loop import Engine
 from tokenport_server.errors import StartupError
 
 if TYPE_CHECKING:  # it brings torch
     from tokenport_server.runners.adapters import Adapters
 
 Inbox = SimpleQueue[Add | Cancel | LoadAdapter | UnloadAdapter | None]
+
+
+class Engine(Protocol):
+    """One that generates or one that encodes, each with its own requests and events."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, request_id: int, request: Any) -> None: ...
+
+    def cancel(self, request_id: int, choice: int | None = None) -> None: ...
+
+    def step(self) -> list[tuple[int, Any]]: ...
 
 
 def run_engine(

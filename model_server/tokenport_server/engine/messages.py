@@ -40,7 +40,7 @@ class ThoughtBudget(Struct, frozen=True, kw_only=True):
     closing_tokens: list[int]
 
 
-class TokenRequest(Struct, frozen=True, kw_only=True):
+class TokenRequest(Struct, frozen=True, kw_only=True, tag=True):
     """A validated request: the prompt is not empty, and fits the context with `max_tokens` more."""
 
     prompt: list[int]

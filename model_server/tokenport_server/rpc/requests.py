@@ -2,7 +2,6 @@
 
 import secrets
 import uuid
-from typing import NoReturn
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
@@ -102,7 +101,3 @@ def _read_message(message: pb.Message, path: str) -> Message:
 def _limit(field: str, count: int, most: int, unit: str) -> None:
     if count > most:
         raise RequestError(f"{field} has {count:,} {unit}; the limit is {most:,}.", field)
-
-
-def refuse_call(name: str) -> NoReturn:
-    raise RequestError(f"This server does not support {name}: its model generates text.", "model", Reason.UNSUPPORTED)

@@ -7,6 +7,7 @@ from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.engine.messages import Score
 from tokenport_server.rpc.catalog import Listing
 from tokenport_server.text.answer import AnswerEvent, Delta, Echo
+from tokenport_server.text.encoder import kind_of
 from tokenport_server.text.model import Job, ServedModel
 from tokenport_server.text.tokenizer import Tokenizer
 
@@ -94,10 +95,10 @@ def listed(listing: Listing) -> pb.Model:
 
 
 def describe(model: ServedModel) -> pb.Model:
-    names = model.tokenizer.pretrained
+    names, kind = model.tokenizer.pretrained, kind_of(model)
     return pb.Model(
         name=model.name,
-        kind=pb.MODEL_KIND_GENERATION,
+        kind=f"MODEL_KIND_{kind.upper()}",
         context_length=model.info.context_length,
         device=model.info.device,
         dtype=model.info.dtype,
@@ -110,7 +111,7 @@ def describe(model: ServedModel) -> pb.Model:
             bos_token=names.bos_token,
             eos_token=names.eos_token,
             pad_token=names.pad_token,
-            chat_template=model.template.source,
+            chat_template=model.template.source if kind == "generation" else "",
         ),
     )
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_server.rpc import requests, responses
+from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.admin import check_admin
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.request_log import Record, RequestLog, Write
@@ -52,11 +52,19 @@ class InferenceService:
 
     @reports_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        requests.refuse_call("Embed")
+        async with self._using("Embed", request) as (model, record):
+            response = await encoding.embed(model, request)
+            if record:  # without the vectors, which would swamp a log
+                record.response = pb.EmbedResponse(model=response.model, usage=response.usage)
+        return response
 
     @reports_errors
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        requests.refuse_call("Rerank")
+        async with self._using("Rerank", request) as (model, record):
+            response = await encoding.rerank(model, request)
+            if record:
+                record.response = response
+        return response
 
     @reports_errors
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:

@@ -1,0 +1,73 @@
+"""From the folder of an embedding or reranking model to a model that answers."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import structs
+from tokenizers import normalizers
+
+from tokenport_server.backends.contract import Backend, EncodingBackend
+from tokenport_server.checkpoint import read_settings
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.errors import StartupError
+from tokenport_server.fingerprint import fingerprint
+from tokenport_server.options import EngineOptions
+from tokenport_server.recipe import Recipe
+from tokenport_server.text.encoder import ServedEncoder
+from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
+from tokenport_server.text.tokenizer import Tokenizer, load_tokenizer
+
+# Any other option is refused, and not ignored. The KV cache's size may be meant for other models of the same server.
+_OPTIONS = (
+    "path",
+    "device",
+    "dtype",
+    "context_length",
+    "kv_cache_bytes",
+    "max_sequences",
+    "step_tokens",
+    "threads",
+    "trust_remote_code",
+)
+
+
+async def load_encoder(
+    name: str, engine: EngineOptions, folder: Path, recipe: Recipe, make_backend: Callable[[EngineOptions], Backend]
+) -> ServedEncoder:
+    """Raises StartupError. The caller closes the model's backend."""
+    for option, default in structs.asdict(EngineOptions(path="")).items():
+        if option not in _OPTIONS and getattr(engine, option) != default:
+            raise StartupError(f"--{option.replace('_', '-')} does not apply to {recipe.kind} models.")
+    backend = make_backend(structs.replace(engine, path=str(folder)))
+    if not isinstance(backend, EncodingBackend):
+        raise StartupError(f"This engine cannot run {recipe.kind} models. Serve {name} with the default engine.")
+    try:
+        await backend.start()
+        tokenizer, template, digest = await asyncio.to_thread(_load_text, folder, recipe, engine.trust_remote_code)
+        info = await backend.ready(Vocabulary(tokenizer.size))
+    except BaseException:
+        await backend.close()
+        raise
+    return ServedEncoder(
+        name=name,
+        backend=backend,
+        info=info,
+        recipe=recipe,
+        tokenizer=tokenizer,
+        template=template,
+        end_tokens=frozenset(),
+        defaults={},
+        fingerprint=digest,
+    )
+
+
+def _load_text(folder: Path, recipe: Recipe, trust_remote_code: bool) -> tuple[Tokenizer, ChatTemplate, str]:
+    tokenizer = load_tokenizer(folder, read_settings(folder / "config.json"), trust_remote_code)
+    if recipe.lower_case:
+        core = tokenizer.pretrained.backend_tokenizer
+        others = [] if core.normalizer is None else [core.normalizer]
+        core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    layers = [fingerprint(folder / layer.path, "", "", False) for layer in recipe.layers if layer.name != "Normalize"]
+    digest = fingerprint(folder, tokenizer.to_json(), repr([recipe, layers]), False)
+    return tokenizer, ChatTemplate(PLAIN_TEMPLATE, tokenizer), digest

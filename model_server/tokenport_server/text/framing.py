@@ -1,0 +1,42 @@
+"""The special tokens around a text or a pair of texts, and what is cut to fit them."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from tokenport_server.engine.encoding import Input
+from tokenport_server.text.tokenizer import Tokenizer
+
+
+class Frame:
+    """Learns from a sample what the tokenizer does, so that a query is tokenized once for all its documents."""
+
+    def __init__(self, tokenizer: Tokenizer, pair: bool) -> None:
+        sample = tokenizer.pretrained.backend_tokenizer.encode("a", "a" if pair else None)
+        self.cuts_left = tokenizer.pretrained.truncation_side == "left"
+        self.size: int = sum(sample.special_tokens_mask)
+        # Runs of (special tokens, or the number of a text; their token type).
+        self._parts: list[tuple[list[int] | int, int]] = []
+        marks = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
+        for (text, token_type), run in groupby(marks, lambda mark: mark[:2]):
+            self._parts.append(([token for *_, token in run] if text is None else text, token_type))
+
+    def around(self, texts: Sequence[list[int]], pooled_from: int = 0) -> Input:
+        framed = Input([], [], pooled_from)
+        for part, token_type in self._parts:
+            tokens = texts[part] if isinstance(part, int) else part
+            framed.tokens += tokens
+            framed.types += [token_type] * len(tokens)
+        return framed
+
+    def cut(self, texts: Sequence[list[int]], limit: int) -> list[list[int]]:
+        """The longer of a pair gives way first, down to half of the room."""
+        room = max(limit - self.size, 0)
+        sizes = [room]
+        if len(texts) == 2:
+            first, second = map(len, texts)
+            shorter = min(first, second, room // 2)
+            sizes = [room - shorter, shorter] if first > second else [shorter, room - shorter]
+        return [
+            text[max(len(text) - size, 0) :] if self.cuts_left else text[:size]
+            for text, size in zip(texts, sizes, strict=True)
+        ]
