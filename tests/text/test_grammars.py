@@ -70,7 +70,8 @@ REFUSED = {
     "endless": (schema(LIST | {"properties": {"next": {"$ref": "#"}}}), "endlessly recursive"),
     "endless array": (schema({"type": "array", "items": {"$ref": "#"}, "minItems": 1}), "endlessly recursive"),
     "overflows the stack": (schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "too large or too deep"),
-    "slow": (schema({"properties": {str(i): True for i in range(30_000)}}), "too (large|big)"),
+    "wide": (schema({"properties": {str(i): True for i in range(30_000)}}), "keys; the limit is"),
+    "slow": (schema({"properties": {str(i): True for i in range(14_900)}}), "too (large|big)"),
     "uniqueItems": (
         schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, True),
         "uniqueItems",

@@ -13,7 +13,7 @@ from tokenport_server.text.recursion import Production, endless
 Schema = dict[str, Any]
 
 MAX_CHARACTERS = 500_000  # for an output format, and for all tools together
-MAX_OBJECTS = 10_000  # likewise
+MAX_KEYS = 15_000  # likewise
 MAX_DEPTH = 100
 # What may come between two JSON tokens. It is bounded, or small models would emit it until `max_tokens`.
 WHITESPACE = r"(?: |\n[ \t]{0,20})"
@@ -33,12 +33,12 @@ class Source:
 
 
 def check_size(texts: Sequence[str], field: str) -> None:
-    """Comes before parsing, so it counts braces."""
-    characters, objects = sum(map(len, texts)) + len(texts), sum(text.count("{") for text in texts)
+    """Comes before parsing, so it counts what looks like the end of a key."""
+    characters, keys = sum(map(len, texts)) + len(texts), sum(text.count('":') for text in texts)
     if characters > MAX_CHARACTERS:
         raise RequestError(f"`{field}` has {characters:,} characters; the limit is {MAX_CHARACTERS:,}.", field)
-    if objects > MAX_OBJECTS:
-        raise RequestError(f"`{field}` has about {objects:,} objects; the limit is {MAX_OBJECTS:,}.", field)
+    if keys > MAX_KEYS:
+        raise RequestError(f"`{field}` has about {keys:,} keys; the limit is {MAX_KEYS:,}.", field)
 
 
 def read_object(text: str, field: str) -> dict[str, Any]:
