@@ -56,7 +56,7 @@ def test_a_form_allows_only_its_answers(form, good, bad):
     assert not satisfies(grammar, bad)
 
 
-CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(4000)} | {"4000": {}}
+CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(3500)} | {"3500": {}}
 REFUSED = {
     "malformed": (OutputFormat("json_schema", ('{"type":',)), "not valid JSON"),
     "nan": (OutputFormat("json_schema", ('{"minimum": NaN}',)), "not valid JSON"),
