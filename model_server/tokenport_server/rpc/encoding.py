@@ -1,6 +1,5 @@
-"""Embed and Rerank. Their work grows with a request's size, so it is done in threads."""
+"""Embed and Rerank, from their requests to their responses."""
 
-import asyncio
 from collections.abc import Sized
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.engine.encoding import EncodeRequest
 from tokenport_server.errors import RequestError
+from tokenport_server.rpc.offload import compute
 from tokenport_server.text.encoder import ServedEncoder, wrong_kind
 from tokenport_server.text.model import ServedModel
 from tokenport_server.text.settings import Range
@@ -21,7 +21,7 @@ async def embed(served: ServedModel, request: pb.EmbedRequest) -> pb.EmbedRespon
     _check_count(request.inputs, "inputs")
     dimensions = request.dimensions if request.HasField("dimensions") else model.info.output_size
     Range(1, model.info.output_size, whole=True).check("dimensions", dimensions)
-    job = await asyncio.to_thread(model.read_texts, request.inputs, request.truncate)
+    job = await compute(request, lambda: model.read_texts(request.inputs, request.truncate))
     vectors = await model.encode(job)
 
     def respond() -> pb.EmbedResponse:
@@ -30,7 +30,7 @@ async def embed(served: ServedModel, request: pb.EmbedRequest) -> pb.EmbedRespon
             response.embeddings.add(values=vector.tolist())
         return response
 
-    return await asyncio.to_thread(respond)
+    return await compute(request, respond)
 
 
 async def rerank(served: ServedModel, request: pb.RerankRequest) -> pb.RerankResponse:
@@ -40,7 +40,7 @@ async def rerank(served: ServedModel, request: pb.RerankRequest) -> pb.RerankRes
     _TOP_N.check("top_n", top_n)
     if not request.query:
         raise RequestError("query is empty.", "query")
-    job = await asyncio.to_thread(model.read_pairs, request.query, request.documents, request.truncate)
+    job = await compute(request, lambda: model.read_pairs(request.query, request.documents, request.truncate))
     scores = (await model.encode(job))[:, 0]
     best = np.argsort(-scores, kind="stable")[:top_n].tolist()
     results = [pb.RankedDocument(index=index, score=float(scores[index])) for index in best]

@@ -1,9 +1,8 @@
 """The calls of InferenceService."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -11,14 +10,10 @@ from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.admin import check_admin
 from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.offload import compute
 from tokenport_server.rpc.request_log import Record, RequestLog, Write
 from tokenport_server.rpc.status import Context, reports_errors
 from tokenport_server.text.model import ServedModel
-
-Result = TypeVar("Result")
-
-# A request of this size takes about a millisecond to tokenize, which is little more than handing it to a thread.
-_MOST_BYTES_ON_THE_LOOP = 2048
 
 
 class InferenceService:
@@ -41,13 +36,13 @@ class InferenceService:
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         async with self._using("Tokenize", request) as (model, _):
-            ids = await _compute(request, lambda: model.tokenize(requests.read_text(request), special))
+            ids = await compute(request, lambda: model.tokenize(requests.read_text(request), special))
         return pb.TokenizeResponse(token_ids=ids)
 
     @reports_errors
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with self._using("Detokenize", request) as (model, _):
-            text = await _compute(request, lambda: model.detokenize(list(request.token_ids)))
+            text = await compute(request, lambda: model.detokenize(list(request.token_ids)))
         return pb.DetokenizeResponse(text=text)
 
     @reports_errors
@@ -84,7 +79,7 @@ class InferenceService:
 
     async def _generate(self, call: str, request: pb.GenerateRequest, write: Write) -> None:
         async with self._using(call, request) as (model, record):
-            job = await _compute(request, lambda: model.prepare(requests.read_generate(request)))
+            job = await compute(request, lambda: model.prepare(requests.read_generate(request)))
             await model.try_grammar(job)
             if record:
                 write = record.follow(write, model.tokenizer.decode, job.tokens.grammar)
@@ -104,8 +99,3 @@ class InferenceService:
 
     def _logged(self, call: str, request: Message) -> AbstractContextManager[Record | None]:
         return self._request_log.record(call, request) if self._request_log else nullcontext()
-
-
-async def _compute(request: Message, work: Callable[[], Result]) -> Result:
-    """Do work that grows with the request's size, without holding up the open streams."""
-    return work() if request.ByteSize() <= _MOST_BYTES_ON_THE_LOOP else await asyncio.to_thread(work)
