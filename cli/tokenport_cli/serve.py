@@ -1,6 +1,7 @@
 """The commands that load a model: `serve` and `model-server`."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -40,10 +41,26 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise ValueError(f"{text!r} is not NAME=PATH.")
+    return name, os.path.expanduser(path)  # not every shell expands it after the sign
+
+
 def _model_flags(command: Command) -> Command:
     flags = [
         option("--name", help="What requests call the model.", show_default="its hub id or folder name"),
         option("--revision", help="A branch, tag or commit on the hub."),
+        option("--base", metavar="MODEL", help="The base of a PEFT adapter.", show_default="the one that it names"),
+        option(
+            "--adapter",
+            "adapters",
+            type=named_path,
+            multiple=True,
+            metavar="NAME=PATH",
+            help="A LoRA that shares the model's batches, and that requests choose by NAME. Repeat it for more.",
+        ),
         option("--device", help="cpu, mps, cuda or cuda:N.", show_default="the fastest one here"),
         option(
             "--dtype",
@@ -73,6 +90,7 @@ def _model_flags(command: Command) -> Command:
         option("--max-sequences", type=_COUNT, help="The most sequences in one step.", show_default="by device"),
         option("--step-tokens", type=_COUNT, help="The most tokens in one step.", show_default="by device"),
         option("--threads", type=_COUNT, help="CPU threads for the model.", show_default="one for each core"),
+        option("--tensor-parallel", type=_COUNT, default=1, help="Shard the model over this many GPUs or processes."),
         option(
             "--runner",
             type=click.Choice(get_args(Way)),
@@ -129,6 +147,8 @@ def _model_options(
     model: str,
     name: str | None,
     revision: str | None,
+    base: str | None,
+    adapters: tuple[tuple[str, str], ...],
     chat_template: str | None,
     tool_format: str | None,
     generation_defaults: dict[str, Any] | None,
@@ -141,6 +161,8 @@ def _model_options(
         name=name or served_name(model),
         engine=EngineOptions(path=model, **engine),
         revision=revision,
+        base=base,
+        adapters=adapters,
         chat_template=chat_template,
         tool_format=tool_format,
         generation_defaults=generation_defaults or {},

@@ -1,5 +1,7 @@
 """A PEFT adapter's files, and the way from them to its base."""
 
+import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -44,3 +46,28 @@ def locate_base(adapter: Path, base: str | None, with_code: bool) -> Path:
     if is_adapter(folder):
         raise StartupError(f"The adapter's base, {folder}, is an adapter too. Give a whole model with --base.")
     return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def own_template(folder: Path) -> str | None:
+    """The chat template that was saved in a folder, even without a tokenizer."""
+    file = folder / "chat_template.jinja"
+    try:
+        if file.is_file():
+            return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot read {file}: {error}.") from error
+    source = read_settings(folder / "tokenizer_config.json").get("chat_template")
+    return source if isinstance(source, str) else None
+
+
+def adapter_digest(folder: Path) -> str:
+    """Equal for equal adapters, wherever they were trained."""
+    settings = {key: value for key, value in adapter_settings(folder).items() if key != "base_model_name_or_path"}
+    with open(adapter_weights_file(folder), "rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(json.dumps(settings, sort_keys=True).encode())
+    return digest.hexdigest()

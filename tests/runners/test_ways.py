@@ -112,7 +112,7 @@ def test_kernels_that_fail_fall_back_to_the_models_own_code(tmp_path, monkeypatc
         raise RuntimeError("no compiler")
 
     model = save_tiny_model(tmp_path, "llama")
-    monkeypatch.setattr(ways, "_decoder", fail)
+    monkeypatch.setattr(ways, "make_decoder", fail)
     monkeypatch.setattr(reference, "attend", fail)
     assert_matches(start(tmp_path), model, "per-sequence")
     assert caplog.text.count("no compiler") == 2

@@ -17,12 +17,16 @@ from tokenport_server.models.quantized.bitsandbytes import configure
 from tokenport_server.models.quantized.placing import PackedFiles, round_layers, spread, weight_bytes
 from tokenport_server.models.quantized.quantization import Quantization
 from tokenport_server.models.quantized.table import check_device, choose_quantization, take_settings
+from tokenport_server.options import Way
 
 
 class Checkpoint:
     """Opening one reads only its config. Whatever is wrong with the folder is a StartupError."""
 
     quantization: Quantization | None = None
+    fastest_way: Way = "fused"
+    # Set by a rank, which copies only its slices to this device: `load` then packs and rounds nothing ahead.
+    sliced_onto: torch.device | None = None
     _attn_implementation: str | None = None
     _device_map: str | None = None
 
@@ -77,8 +81,9 @@ class Checkpoint:
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         quantization = self.quantization
         if quantization:
-            check_device(quantization, device)
-        self._check_memory(device, dtype)
+            check_device(quantization, self.sliced_onto or device)
+        if self.sliced_onto in (None, device):
+            self._check_memory(device, dtype)
         # Where we place the layers ourselves, the weights wait in their mapped files, and go over as they are packed.
         ours = quantization is not None and not quantization.bitsandbytes
         if self._random_weights:
@@ -86,7 +91,7 @@ class Checkpoint:
             model = self._build(device, dtype).eval()
         else:
             model = self._read_weights(device, dtype)
-        if quantization and quantization.round:
+        if quantization and quantization.round and not self.sliced_onto:
             round_layers(model, quantization, torch.device("cpu") if self._device_map else device)
         if ours:
             model = spread(model) if self._device_map else model.to(device)
@@ -172,7 +177,9 @@ class Checkpoint:
             settings["device_map"] = self._device_map or device
         elif quantization.read:
             target = torch.device("cpu") if self._device_map else device
-            files = PackedFiles(Path(self._path), quantization.read, self.outline, target, dtype)
+            files = PackedFiles(
+                Path(self._path), quantization.read, self.outline, target, dtype, bool(self.sliced_onto)
+            )
             settings["config"] = copy.deepcopy(self.outline.config)  # only the text's, where the model is only that
             model, report = type(self.outline).from_pretrained(None, state_dict=files.tensors, **settings)
             if not report["mismatched_keys"]:

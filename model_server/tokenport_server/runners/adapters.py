@@ -23,9 +23,20 @@ class Adapters:
         self._dtype = torch.bfloat16 if fused and device.type == "cpu" and dtype != torch.float32 else dtype
         self._loads: Counter[str] = Counter()
         self.slots = {"": 0}  # by digest
+        self._only: str | None = None
+
+    def keep_to(self, path: str, *, applied: bool) -> None:
+        """Run every request under one adapter, which may be `applied` to the model already, and take no others."""
+        if not applied:
+            self.slots[""] = self.slots[self.load(path)]
+        self._only = path
 
     def load(self, path: str) -> str:
         """The digest that requests name the adapter by. Raises StartupError, and the others are unharmed."""
+        if self._only:
+            raise StartupError(
+                f"The model, {self._only}, is itself an adapter. Serve its base, and give each with --adapter."
+            )
         try:
             lora = read_lora(Path(path), self._shapes)
             if lora.digest not in self.slots:

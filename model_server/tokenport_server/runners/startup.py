@@ -5,21 +5,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tokenport_server.checkpoint import is_gguf
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.step import Runner
 from tokenport_server.errors import StartupError
-from tokenport_server.models.checkpoint import Checkpoint, one_line
+from tokenport_server.models.checkpoint import one_line
 from tokenport_server.models.contract import Capacity
-from tokenport_server.models.gguf.checkpoint import GgufCheckpoint
 from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
 from tokenport_server.models.lora import linear_shapes
 from tokenport_server.models.own_cache import OwnCacheModel
+from tokenport_server.models.tuned import TunedCheckpoint
 from tokenport_server.options import EngineInfo, EngineOptions
 from tokenport_server.runners.adapters import Adapters
 from tokenport_server.runners.capacity import choose_context, plan_capacity
+from tokenport_server.runners.opening import open_checkpoint
 from tokenport_server.runners.paged import PagedRunner
+from tokenport_server.runners.parallel import load_parallel
 from tokenport_server.runners.per_sequence import PerSequenceRunner
 from tokenport_server.runners.sampler import Sampler
 from tokenport_server.runners.warm_up import warm_up
@@ -80,20 +81,15 @@ def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Ca
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
-    checkpoint = (GgufCheckpoint if is_gguf(options.path) else Checkpoint)(
-        options.path,
-        trust_remote_code=options.trust_remote_code,
-        random_weights=options.random_weights,
-        quantize=options.quantize,
-        attn_implementation=options.attn_implementation,
-        device_map=options.device_map,
-    )
+    checkpoint = open_checkpoint(options)
     context = choose_context(options.context_length, checkpoint.max_positions)
-    verified = load_verified(checkpoint, options, device, threads)
+    verified = (load_parallel if options.tensor_parallel > 1 else load_verified)(checkpoint, options, device, threads)
     if checkpoint.quantization:
         verified = replace(verified, quantization=checkpoint.quantization.name)
     model = verified.model
     adapters = Adapters(model, linear_shapes(checkpoint.outline), verified.dtype, device, fused=verified.way == "fused")
+    if options.adapter:
+        adapters.keep_to(options.adapter, applied=isinstance(checkpoint, TunedCheckpoint))
     capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)

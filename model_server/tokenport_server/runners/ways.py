@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 
@@ -38,8 +39,9 @@ def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.
     attempts: dict[Way, Callable[[], Verified]] = {}
     # Only transformers' own forward pass uses its attention, and follows weights from one device to the next.
     first = "per-sequence" if options.attn_implementation or options.device_map else options.runner
+    first = max(first or "fused", checkpoint.fastest_way, key=get_args(Way).index)
     quantization = checkpoint.quantization
-    if first in (None, "fused") and can_fuse(checkpoint.config) and (not quantization or quantization.fuses(device)):
+    if first == "fused" and can_fuse(checkpoint.config) and (not quantization or quantization.fuses(device)):
         attempts["fused"] = lambda: _fused(checkpoint, device, dtype(fused=True), threads)
     if first != "per-sequence" and can_page(checkpoint.outline):
         attempts["paged"] = lambda: _paged(checkpoint, device, dtype(fused=False))
@@ -60,25 +62,27 @@ def _fused(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, thr
     if checkpoint.quantization:  # the reference widens every weight that it reads, which is too dear for all of them
         with first_layer_only(source):
             probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
-            probe.check_paged(_decoder(take_weights(source), device, threads))
-        return Verified("fused", _decoder(take_weights(source), device, threads), dtype, probe.vocab_size)
+            probe.check_paged(make_decoder(take_weights(source), device, threads))
+        return Verified("fused", make_decoder(take_weights(source), device, threads), dtype, probe.vocab_size)
     probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
-    decoder = _decoder(take_weights(source), device, threads)
+    decoder = make_decoder(take_weights(source), device, threads)
     del source
     probe.check_paged(decoder)
     return Verified("fused", decoder, dtype, probe.vocab_size)
 
 
-def _decoder(weights: DecoderWeights, device: torch.device, threads: int) -> PagedModel:
+def make_decoder(
+    weights: DecoderWeights, device: torch.device, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
+) -> PagedModel:
     # Imported late: each brings a compiler that the other has no use for.
     if device.type == "cpu":
         from tokenport_server.models.fused.cpu import CpuDecoder
 
-        return CpuDecoder(weights, threads)
+        return CpuDecoder(weights, threads, reduce)
     from tokenport_server.models.fused.device import DeviceDecoder
     from tokenport_server.runners.graphs import with_graphs
 
-    decoder = DeviceDecoder(weights, select_kernels(device))
+    decoder = DeviceDecoder(weights, select_kernels(device), reduce)
     return with_graphs(decoder) if device.type == "cuda" else decoder
 
 

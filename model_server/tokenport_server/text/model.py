@@ -69,6 +69,7 @@ class ServedModel:
     end_tokens: frozenset[int]
     defaults: Mapping[str, float]
     fingerprint: str
+    adapter: str = ""  # the digest of its LoRA, where it shares its backend with a parent
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property
@@ -111,6 +112,7 @@ class ServedModel:
             stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | end_tokens,
             logprobs=request.logprobs,
             score_prompt=request.echo and request.logprobs is not None,
+            adapter=self.adapter,
             grammar=grammar.text if grammar else "",
             json_schema=shape.bare_schema,
             thought_budget=shape.budget(request.thinking_budget, self.tokenizer),

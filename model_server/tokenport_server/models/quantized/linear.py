@@ -1,7 +1,7 @@
 """A linear layer over quantized weights, for any transformers model on any device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,23 @@ class QuantizedLinear(nn.Module):
 
     def _packed(self) -> Packed:
         return Packed(self.codes, self.scales, self.offsets, self.order)
+
+
+class DeferredLinear(QuantizedLinear):
+    """Holds nothing, and reads its weights from their mapped file whenever they are wanted."""
+
+    def __init__(self, read: Callable[[], Quantized | None], shape: torch.Size) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = shape
+        self.bias, self._read = None, read
+
+    def quantized(self) -> Quantized:
+        weight = self._read()
+        assert weight
+        return weight
+
+    def _packed(self) -> Packed:
+        return Packed.of(self.quantized())
 
 
 def join(parts: Sequence[Quantized]) -> Quantized:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenport_server.checkpoint import read_settings, weight_files
 from tokenport_server.kernels.quantized import Quantized
-from tokenport_server.models.quantized.linear import QuantizedLinear
+from tokenport_server.models.quantized.linear import DeferredLinear, QuantizedLinear
 from tokenport_server.models.quantized.quantization import Quantization, Saved
 from tokenport_server.models.quantized.table import round_to_integers
 
@@ -63,6 +64,7 @@ class PackedFiles:
         outline: PreTrainedModel,
         device: torch.device,
         dtype: torch.dtype,
+        deferred: bool = False,
     ) -> None:
         transposed = any(isinstance(layer, Conv1D) for layer in outline.modules())  # GPT-2's are [inputs, outputs]
         self.tensors: dict[str, Tensor] = {}
@@ -76,7 +78,8 @@ class PackedFiles:
                 if ".experts." in module:
                     raise ValueError("quantized experts are not supported. Serve the model that it was made from")
                 stand_in = torch.zeros((), dtype=dtype).expand(weight.shape)
-                self._layers[stand_in.data_ptr()] = module, QuantizedLinear(weight).to(device)
+                layer = DeferredLinear(partial(read, saved), weight.shape) if deferred else QuantizedLinear(weight)
+                self._layers[stand_in.data_ptr()] = module, layer.to(device)
                 bias = {"bias": saved["bias"]} if "bias" in saved else {}
                 saved = {"weight": stand_in.T if transposed else stand_in, **bias}
             self.tensors |= {f"{module}.{name}".removeprefix("."): tensor for name, tensor in saved.items()}

@@ -1,0 +1,83 @@
+"""One rank of a tensor-parallel decoder. Every rank gets the same calls in the same order."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.models.checkpoint import Checkpoint
+from tokenport_server.models.contract import Capacity
+from tokenport_server.models.fused.extract import first_layer_only, take_weights
+from tokenport_server.models.fused.shard import Shard, Share
+from tokenport_server.models.fused.weights import AdapterWeights, DecoderWeights, LayerWeights
+from tokenport_server.models.quantized.quantization import Quantization
+from tokenport_server.models.quantized.table import round_to_integers
+from tokenport_server.runners.link import Link
+from tokenport_server.runners.ways import make_decoder
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the first rank has decided for one rank."""
+
+    rank: int
+    share: Share
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+
+
+def map_weights(checkpoint: Checkpoint, orders: Orders) -> PreTrainedModel:
+    """The whole model, whose weights are still in their files."""
+    checkpoint.sliced_onto = orders.device
+    return checkpoint.load(torch.device("cpu"), orders.dtype)
+
+
+class Rank:
+    """It runs only the first layer, for the check at load, until `end_trial`."""
+
+    def __init__(self, source: PreTrainedModel, quantization: Quantization | None, orders: Orders, link: Link) -> None:
+        if orders.device.type == "cuda":
+            torch.cuda.set_device(orders.device)
+        with first_layer_only(source):
+            trial = take_weights(source)
+        self._shard = Shard(trial.shape, orders.share, orders.rank == 0, orders.device, orders.dtype)
+        self._running: Any = make_decoder(self._shard.weights(trial), orders.device, orders.threads, link.reduce)
+        weights = self._shard.weights(take_weights(source))
+        if quantization and quantization.round:
+            weights = _rounded(weights, quantization)
+        self._whole = make_decoder(weights, orders.device, orders.threads, link.reduce)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self._whole.kv_bytes_per_token
+
+    def end_trial(self) -> None:
+        self._running = self._whole
+
+    def allocate(self, capacity: Capacity) -> None:
+        self._running.allocate(capacity)
+
+    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+        self._running.set_adapter(slot, self._shard.adapter(adapter))
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        return self._running.forward(batch)
+
+
+def _rounded(weights: DecoderWeights, quantization: Quantization) -> DecoderWeights:
+    """What --quantize does to a whole model, done to the slices."""
+
+    def rounded(layer: LayerWeights) -> LayerWeights:
+        assert quantization.round
+        for name in ("qkv", "out", "gate_up", "down"):
+            linear = getattr(layer, name)
+            if codes := quantization.round(linear.weight):
+                layer = replace(layer, **{name: replace(linear, weight=codes)})
+        return layer
+
+    assert isinstance(weights.head, torch.Tensor)
+    head = None if quantization.fp8 else round_to_integers(weights.head, 8)
+    return replace(weights, layers=map(rounded, weights.layers), head=head or weights.head)
