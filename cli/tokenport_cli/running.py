@@ -20,6 +20,7 @@ from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.errors import StartupError
 from tokenport_server.loading import ModelOptions, load_model
 from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.loras import Loras
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
@@ -61,7 +62,8 @@ def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Sit
 
     status = 0
     try:
-        loop.run_until_complete(serve_until(stopping, Catalog(loaders, limits, preload), site, announce))
+        catalog = Catalog(loaders, limits, preload, Loras(models))
+        loop.run_until_complete(serve_until(stopping, catalog, site, announce))
     except StartupError as error:
         click.echo(f"Error: {error}", err=True)
         status = 1

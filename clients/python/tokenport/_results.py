@@ -105,6 +105,7 @@ class Model:
     device: str
     dtype: str
     quantization: str = ""
+    parent: str = ""  # of a LoRA
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -161,6 +162,7 @@ def models(response: pb.ListModelsResponse) -> list[Model]:
             device=m.device,
             dtype=m.dtype,
             quantization=m.quantization,
+            parent=m.parent,
         )
         for m in response.models
     ]

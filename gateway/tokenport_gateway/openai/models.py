@@ -24,6 +24,7 @@ def _describe(model: pb.Model) -> JsonObject:
         "object": "model",
         "created": model.created,
         "owned_by": "tokenport",
+        "parent": model.parent or None,
         "max_model_len": model.context_length or None,
         "state": pb.ModelState.Name(model.state).removeprefix("MODEL_STATE_").lower(),
     }

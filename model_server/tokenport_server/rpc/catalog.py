@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from tokenport_server.errors import Reason, RequestError, StartupError
+from tokenport_server.rpc.loras import Lora, Loras
 from tokenport_server.rpc.residency import Limits, Residency, State
 from tokenport_server.text.model import ServedModel
 
@@ -27,6 +28,7 @@ class Listing:
     state: State
     created: int
     model: ServedModel | None  # while it is loaded
+    parent: str = ""  # of a LoRA
 
 
 @dataclass
@@ -43,9 +45,12 @@ class _Entry:
 class Catalog:
     """Carries out the plans of a `Residency`. All of it runs on one event loop."""
 
-    def __init__(self, loaders: Mapping[str, Loader], limits: Limits, preload: bool = False) -> None:
+    def __init__(
+        self, loaders: Mapping[str, Loader], limits: Limits, preload: bool = False, loras: Loras | None = None
+    ) -> None:
         """The first model is the default. With `preload`, there is no service until `start` has loaded it."""
         self._entries = {name: _Entry(name, load) for name, load in loaders.items()}
+        self._loras = loras or Loras()
         self._residency = Residency(loaders, limits)
         self._residency.slots[next(iter(loaders))].owed = self._starting = preload
         self._created = int(time.time())
@@ -65,6 +70,9 @@ class Catalog:
         entry = self._find("")
         try:
             async with self._hold(entry) as model:
+                for lora in list(self._loras.listed.values()):
+                    with self._loras.hold(lora):
+                        await self._loras.attach(lora, model)
                 return model
         except RequestError as error:
             raise entry.failure or error from None
@@ -82,6 +90,11 @@ class Catalog:
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[ServedModel]:
         """Wait for a model, which then stays loaded until the block ends. An empty name means the default model."""
+        if lora := self._loras.listed.get(name):
+            with self._loras.hold(lora):
+                async with self.use(lora.parent) as parent:
+                    yield await self._attach(lora, parent)
+            return
         entry = self._find(name)
         slot = self._residency.slots[entry.name]
         if not self.serving:
@@ -93,14 +106,50 @@ class Catalog:
 
     async def load(self, name: str) -> Listing:
         """Load a model now, even one that has just failed."""
+        if lora := self._loras.listed.get(name):
+            lora.failure = None
+            return await self._load_lora(lora)
         entry = self._find(name)
         slot = self._residency.slots[entry.name]
         slot.retry_at, slot.too_large = 0, False
         async with self._hold(entry):
             return self._listing(entry)
 
+    async def add_lora(self, name: str, parent: str, path: str) -> Listing:
+        """List a LoRA and load it. One that cannot be loaded is not listed."""
+        try:
+            lora = self._loras.add(name, parent or next(iter(self._entries)), path)
+        except StartupError as error:
+            raise RequestError(str(error), "model") from None
+        try:
+            return await self._load_lora(lora)
+        except BaseException:
+            self._loras.remove(lora)
+            raise
+
+    async def _load_lora(self, lora: Lora) -> Listing:
+        """For the admin, who may be told all of why it fails."""
+        with self._loras.hold(lora):
+            async with self.use(lora.parent) as parent:
+                try:
+                    await self._loras.attach(lora, parent)
+                except StartupError as error:
+                    raise RequestError(str(error), "adapter_path") from None
+                return self._lora_listing(lora)
+
+    async def _attach(self, lora: Lora, parent: ServedModel) -> ServedModel:
+        try:
+            return await self._loras.attach(lora, parent)
+        except StartupError as error:
+            log.error("%s could not be loaded. %s", lora.name, error)
+            raise _load_failure(lora) from None
+
     async def unload(self, name: str) -> Listing:
         """Return once the model's open requests have ended and its memory is free. A later request loads it again."""
+        if lora := self._loras.listed.get(name):  # but a LoRA's name goes with it
+            self._loras.remove(lora)
+            await lora.freed.wait()
+            return self._lora_listing(lora)
         entry = self._find(name)
         slot, life = self._residency.slots[entry.name], entry.life
         slot.owed, slot.dismissed = False, slot.state in (State.LOADING, State.LOADED)
@@ -111,7 +160,10 @@ class Catalog:
 
     def listings(self) -> list[Listing]:
         """The default model first."""
-        return [self._listing(entry) for entry in self._entries.values()]
+        return [*map(self._listing, self._entries.values()), *map(self._lora_listing, self._loras.listed.values())]
+
+    def _lora_listing(self, lora: Lora) -> Listing:
+        return Listing(lora.name, lora.state, self._created, lora.model, lora.parent)
 
     def _listing(self, entry: _Entry) -> Listing:
         return Listing(entry.name, self._residency.slots[entry.name].state, self._created, entry.model)
@@ -119,7 +171,8 @@ class Catalog:
     def _find(self, name: str) -> _Entry:
         if entry := self._entries.get(name or next(iter(self._entries))):
             return entry
-        message = f"There is no model {name[:100]!r} here. The served models are: {', '.join(self._entries)}."
+        names = ", ".join([*self._entries, *self._loras.listed])
+        message = f"There is no model {name[:100]!r} here. The served models are: {names}."
         raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
 
     @asynccontextmanager
@@ -189,6 +242,7 @@ class Catalog:
             for ending in endings:
                 ending.cancel()
             entry.model, self._residency.slots[entry.name].state = None, State.UNLOADING
+            self._loras.forget(entry.name)
             await model.backend.close()
         if entry.leave.is_set():
             log.info("Unloaded %s.", entry.name)
@@ -218,7 +272,7 @@ def _unavailable(message: str) -> RequestError:
     return RequestError(message, reason=Reason.UNAVAILABLE)
 
 
-def _load_failure(entry: _Entry) -> RequestError:
+def _load_failure(entry: _Entry | Lora) -> RequestError:
     """The cause names the server's files, so only the log has all of it."""
     cause = ", for lack of memory" if _FOR_MEMORY.search(str(entry.failure)) else ""
     message = f"The model {entry.name!r} could not be loaded{cause}. The server's log says why, and what to try."

@@ -90,7 +90,9 @@ class WholeAnswer:
 
 def listed(listing: Listing) -> pb.Model:
     described = describe(listing.model) if listing.model else pb.Model(name=listing.name)
-    described.MergeFrom(pb.Model(created=listing.created, state=f"MODEL_STATE_{listing.state.name}"))
+    described.MergeFrom(
+        pb.Model(created=listing.created, parent=listing.parent, state=f"MODEL_STATE_{listing.state.name}")
+    )
     return described
 
 

@@ -69,7 +69,11 @@ class InferenceService:
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
         with self._logged("LoadModel", request):
             check_admin(context, self._admin_key)
-            return pb.LoadModelResponse(model=responses.listed(await self._catalog.load(request.model)))
+            if request.adapter_path or request.parent:
+                listing = await self._catalog.add_lora(request.model, request.parent, request.adapter_path)
+            else:
+                listing = await self._catalog.load(request.model)
+            return pb.LoadModelResponse(model=responses.listed(listing))
 
     @reports_errors
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:

@@ -423,10 +423,14 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "adapter_path", "parent")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_PATH_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    adapter_path: str
+    parent: str
+    def __init__(self, model: _Optional[str] = ..., adapter_path: _Optional[str] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class LoadModelResponse(_message.Message):
     __slots__ = ("model",)
@@ -447,7 +451,7 @@ class UnloadModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization")
+    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization", "parent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -459,6 +463,7 @@ class Model(_message.Message):
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ModelKind
     context_length: int
@@ -470,7 +475,8 @@ class Model(_message.Message):
     tokenizer: TokenizerInfo
     state: ModelState
     quantization: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ...) -> None: ...
+    parent: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
     __slots__ = ("vocab_size", "bos_token", "eos_token", "pad_token", "chat_template")

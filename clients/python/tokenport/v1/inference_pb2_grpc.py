@@ -144,6 +144,7 @@ class InferenceServiceServicer(object):
 
     def UnloadModel(self, request, context):
         """Frees a model's memory once its open requests have ended. A later request loads it again. Needs the admin key.
+        A LoRA's name goes with it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
