@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 VENV := .venv/$(BIN)
-STUBS ?= clients/python
 
-.PHONY: run test lint protos
+.PHONY: run test test-slow lint bench protos constraints
 
 # Serve a model: `make run`, or `make run ARGS="org/name --port 9000"`.
 run: .venv/installed
@@ -12,6 +11,13 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(VENV)/python -m pytest $(ARGS)
 
+test-slow: .venv/installed-slow
+	$(VENV)/python -m pytest -m slow $(ARGS)
+
+# `make bench ARGS="--peer 'NAME=COMMAND --port {port}'"`; see docs/performance.md.
+bench: .venv/installed
+	$(VENV)/python benchmarks/compare.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
@@ -19,8 +25,13 @@ lint: .venv/installed-dev
 	$(VENV)/lint-imports
 
 protos: .tools/protoc/installed
-	.tools/protoc/$(BIN)/python -m grpc_tools.protoc -I protos --python_out=$(STUBS) --pyi_out=$(STUBS) \
-		--grpc_python_out=$(STUBS) protos/tokenport/v1/inference.proto
+	.tools/protoc/$(BIN)/python -m grpc_tools.protoc -I protos --python_out=clients/python \
+		--pyi_out=clients/python --grpc_python_out=clients/python protos/tokenport/v1/inference.proto
+
+# Brings the pins in line with pyproject.toml. Needs uv; ARGS=--upgrade takes the newest versions.
+constraints:
+	uv pip compile pyproject.toml --all-extras --group test --group lint --group slow --universal --python-version 3.11 \
+		--quiet --no-annotate --custom-compile-command "make constraints" --output-file constraints.txt $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -30,6 +41,10 @@ protos: .tools/protoc/installed
 
 .venv/installed-dev: .venv/installed
 	$(VENV)/python -m pip install --quiet --constraint constraints.txt --group test --group lint
+	touch $@
+
+.venv/installed-slow: .venv/installed-dev
+	$(VENV)/python -m pip install --quiet --constraint constraints.txt --group slow
 	touch $@
 
 # Generated code refuses a runtime older than its generator, so this is the oldest that pyproject.toml allows.
