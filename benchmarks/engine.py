@@ -12,7 +12,7 @@ import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -103,12 +103,16 @@ def measure_flop_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / best_seconds(lambda: torch.nn.functional.linear(matrix, matrix), device)
 
 
-def run(engine: Engine, work: Workload, vocabulary: int, rng: random.Random) -> float:
+def run(engine: Engine, work: Workload, vocabulary: int, rng: random.Random, adapters: Sequence[str] = ("",)) -> float:
     """Seconds for all streams. Prompts are fresh, so that none hits the prefix cache."""
     for stream in range(work.streams):
         prompt = rng.choices(range(vocabulary), k=work.input)
         sampling = Sampling(seed=rng.getrandbits(63))
-        engine.add(stream, TokenRequest(prompt=prompt, max_tokens=work.output, sampling=sampling, choices={0: []}))
+        adapter = adapters[stream % len(adapters)]
+        engine.add(
+            stream,
+            TokenRequest(prompt=prompt, max_tokens=work.output, sampling=sampling, choices={0: []}, adapter=adapter),
+        )
     start = time.perf_counter()
     while engine.busy:
         for _, event in engine.step():
