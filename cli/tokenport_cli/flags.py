@@ -1,6 +1,7 @@
 """The one way to declare a flag, so that each reads its environment variable."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
@@ -13,6 +14,11 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     flag = next(name for name in names if name.startswith("--")).split("/")[0]
     variable = "TOKENPORT_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(*names, **{"envvar": variable, "show_envvar": True, "show_default": True, **settings})
+
+
+def stacked(*flags: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several flags as one decorator."""
+    return lambda command: reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
 def admin_key_option(allows: str) -> Callable[[Command], Command]:

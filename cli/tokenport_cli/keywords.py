@@ -1,5 +1,6 @@
 """Flags given by name, as in a TOML table or a Python call. Each is read by the flag itself."""
 
+import copy
 import difflib
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -36,6 +37,14 @@ def read_keywords(flags: Sequence[click.Parameter], given: Mapping[str, Any]) ->
         except click.BadParameter as error:
             raise ValueError(f"{name!r} is wrong: {error.message}") from None
     return values
+
+
+def defaults(flags: Sequence[click.Parameter]) -> dict[str, Any]:
+    """What a command would get with no flag given and no variable set."""
+    copies = [copy.copy(flag) for flag in flags]
+    for flag in copies:
+        flag.envvar = None
+    return click.Command(None, params=copies).make_context(None, []).params
 
 
 def as_typed(flag: click.Parameter, value: Any) -> str | list[str]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from tokenport_cli.config import read_config
-from tokenport_cli.flags import Command, admin_key_option, option
+from tokenport_cli.flags import admin_key_option, option, stacked
 from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
@@ -48,102 +48,103 @@ def named_path(text: str) -> tuple[str, str]:
     return name, os.path.expanduser(path)  # not every shell expands it after the sign
 
 
-def _model_flags(command: Command) -> Command:
-    flags = [
-        option("--name", help="What requests call the model.", show_default="its hub id or folder name"),
-        option("--revision", help="A branch, tag or commit on the hub."),
-        option("--base", metavar="MODEL", help="The base of a PEFT adapter.", show_default="the one that it names"),
-        option(
-            "--adapter",
-            "adapters",
-            type=named_path,
-            multiple=True,
-            metavar="NAME=PATH",
-            help="A LoRA that shares the model's batches, and that requests choose by NAME. Repeat it for more.",
-        ),
-        option("--device", help="cpu, mps, cuda or cuda:N.", show_default="the fastest one here"),
-        option(
-            "--dtype",
-            type=click.Choice(["bfloat16", "float16", "float32"]),
-            help="The type of the weights.",
-            show_default="what suits the checkpoint and the device",
-        ),
-        option(
-            "--quantize",
-            type=click.Choice(get_args(Rounding)),
-            help="Round the weights as they load. q8 and q4 are the fast ones; nf4, fp4 and int8 use bitsandbytes.",
-        ),
-        option(
-            "--context-length",
-            type=_COUNT,
-            help="The most tokens in a prompt and its answer.",
-            show_default="the model's own",
-        ),
-        option(
-            "--kv-cache-size",
-            "kv_cache_bytes",
-            type=byte_size,
-            metavar="SIZE",
-            help="Memory for the KV cache, such as 2GB.",
-            show_default="chosen from the free memory",
-        ),
-        option("--max-sequences", type=_COUNT, help="The most sequences in one step.", show_default="by device"),
-        option("--step-tokens", type=_COUNT, help="The most tokens in one step.", show_default="by device"),
-        option("--threads", type=_COUNT, help="CPU threads for the model.", show_default="one for each core"),
-        option("--tensor-parallel", type=_COUNT, default=1, help="Shard the model over this many GPUs or processes."),
-        option(
-            "--runner",
-            type=click.Choice(get_args(Way)),
-            help="The first way to try running the model.",
-            show_default="the fastest that is right",
-        ),
-        option(
-            "--attn-implementation",
-            metavar="NAME",
-            help="Run on the per-sequence path with this attention of transformers', such as eager or sdpa.",
-        ),
-        option(
-            "--device-map",
-            type=click.Choice(["auto"]),
-            help="Spread the model over every GPU and then the host's memory, on the per-sequence path.",
-        ),
-        option(
-            "--engine",
-            type=click.Choice(get_args(EngineName)),
-            help="What runs a GGUF file. llama.cpp starts the llama-server on the PATH.",
-            show_default="tokenport",
-        ),
-        option(
-            "--llama-arg",
-            "llama_args",
-            multiple=True,
-            metavar="FLAG[=VALUE]",
-            help="A flag for llama-server, as in --llama-arg=--gpu-layers=20. Repeat it for more.",
-        ),
-        option("--llama-url", metavar="URL", help="A llama-server that already runs MODEL, to use as the engine."),
-        option("--llama-key", metavar="KEY", help="The API key of the server at --llama-url."),
-        option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
-        option(
-            "--tool-format",
-            metavar="NAME",
-            help="How the model writes tool calls, such as hermes, llama3, mistral, qwen3-coder or general.",
-            show_default="as its template does",
-        ),
-        option(
-            "--generation-defaults",
-            type=json_object,
-            metavar="JSON|FILE",
-            help="""Replaces values of the model's generation_config, such as '{"temperature": 0.2}'.""",
-        ),
-        option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the checkpoint."),
-        option("--random-weights", is_flag=True, help="Serve the bare config, to measure speed without a download."),
-    ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
+# A flag in either list is also a key in the --config file. One in this list is a keyword of `Server` too.
+_running_flags = stacked(
+    option("--name", help="What requests call the model.", show_default="its hub id or folder name"),
+    option(
+        "--context-length",
+        type=_COUNT,
+        help="The most tokens in a prompt and its answer.",
+        show_default="the model's own",
+    ),
+    option(
+        "--kv-cache-size",
+        "kv_cache_bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="Memory for the KV cache, such as 2GB.",
+        show_default="chosen from the free memory",
+    ),
+    option("--max-sequences", type=_COUNT, help="The most sequences in one step.", show_default="by device"),
+    option("--step-tokens", type=_COUNT, help="The most tokens in one step.", show_default="by device"),
+    option("--threads", type=_COUNT, help="CPU threads for the model.", show_default="one for each core"),
+    option(
+        "--runner",
+        type=click.Choice(get_args(Way)),
+        help="The first way to try running the model.",
+        show_default="the fastest that is right",
+    ),
+    option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
+    option(
+        "--tool-format",
+        metavar="NAME",
+        help="How the model writes tool calls, such as hermes, llama3, mistral, qwen3-coder or general.",
+        show_default="as its template does",
+    ),
+    option(
+        "--generation-defaults",
+        type=json_object,
+        metavar="JSON|FILE",
+        help="""Replaces values of the model's generation_config, such as '{"temperature": 0.2}'.""",
+    ),
+)
+
+# These say how to read a model's files, so they mean nothing for one that is already in memory.
+_loading_flags = stacked(
+    option("--revision", help="A branch, tag or commit on the hub."),
+    option("--base", metavar="MODEL", help="The base of a PEFT adapter.", show_default="the one that it names"),
+    option(
+        "--adapter",
+        "adapters",
+        type=named_path,
+        multiple=True,
+        metavar="NAME=PATH",
+        help="A LoRA that shares the model's batches, and that requests choose by NAME. Repeat it for more.",
+    ),
+    option("--device", help="cpu, mps, cuda or cuda:N.", show_default="the fastest one here"),
+    option(
+        "--dtype",
+        type=click.Choice(["bfloat16", "float16", "float32"]),
+        help="The type of the weights.",
+        show_default="what suits the checkpoint and the device",
+    ),
+    option(
+        "--quantize",
+        type=click.Choice(get_args(Rounding)),
+        help="Round the weights as they load. q8 and q4 are the fast ones; nf4, fp4 and int8 use bitsandbytes.",
+    ),
+    option("--tensor-parallel", type=_COUNT, default=1, help="Shard the model over this many GPUs or processes."),
+    option(
+        "--attn-implementation",
+        metavar="NAME",
+        help="Run on the per-sequence path with this attention of transformers', such as eager or sdpa.",
+    ),
+    option(
+        "--device-map",
+        type=click.Choice(["auto"]),
+        help="Spread the model over every GPU and then the host's memory, on the per-sequence path.",
+    ),
+    option(
+        "--engine",
+        type=click.Choice(get_args(EngineName)),
+        help="What runs a GGUF file. llama.cpp starts the llama-server on the PATH.",
+        show_default="tokenport",
+    ),
+    option(
+        "--llama-arg",
+        "llama_args",
+        multiple=True,
+        metavar="FLAG[=VALUE]",
+        help="A flag for llama-server, as in --llama-arg=--gpu-layers=20. Repeat it for more.",
+    ),
+    option("--llama-url", metavar="URL", help="A llama-server that already runs MODEL, to use as the engine."),
+    option("--llama-key", metavar="KEY", help="The API key of the server at --llama-url."),
+    option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the checkpoint."),
+    option("--random-weights", is_flag=True, help="Serve the bare config, to measure speed without a download."),
+)
 
 
-def _model_options(
+def model_options(
     model: str,
     name: str | None,
     revision: str | None,
@@ -169,30 +170,28 @@ def _model_options(
     )
 
 
-def _server_flags(command: Command) -> Command:
-    flags = [
-        option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
-        option("--max-loaded", type=_COUNT, help="The most models in memory at once.", show_default="all that fit"),
-        option(
-            "--idle-unload",
-            type=_COUNT,
-            metavar="SECONDS",
-            help="Unload a model that has had no request for this long.",
-            show_default="never",
-        ),
-        admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
-        option(
-            "--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, kept 30 days."
-        ),
-        option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
-    ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
+_server_flags = stacked(
+    option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
+    option("--max-loaded", type=_COUNT, help="The most models in memory at once.", show_default="all that fit"),
+    option(
+        "--idle-unload",
+        type=_COUNT,
+        metavar="SECONDS",
+        help="Unload a model that has had no request for this long.",
+        show_default="never",
+    ),
+    admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
+    option("--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, kept 30 days."),
+    option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
+)
 
 
 def model_flags() -> list[click.Parameter]:
-    return click.command()(_model_flags(lambda: None)).params
+    return click.command()(_running_flags(_loading_flags(lambda: None))).params
+
+
+def running_flags() -> list[click.Parameter]:
+    return click.command()(_running_flags(lambda: None)).params
 
 
 def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, **given: Any) -> None:
@@ -211,7 +210,7 @@ def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, *
             tables = read_config(config, model_flags())
         except ValueError as error:
             raise click.ClickException(f"{config}: {error}") from None
-    models = [_model_options(**shared | table) for table in tables]
+    models = [model_options(**shared | table) for table in tables]
     run(models, Limits(max_loaded, idle_unload), preload=config is None, site=Site(**given))
 
 
@@ -222,7 +221,8 @@ def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, *
 @option("--grpc-port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
 @option("--cors-origin", multiple=True, help="A web origin that may call the OpenAI API. Repeat it for more.")
 @_server_flags
-@_model_flags
+@_running_flags
+@_loading_flags
 def serve(**given: Any) -> None:
     """Serve a model over gRPC and through the OpenAI API.
 
@@ -237,7 +237,8 @@ def serve(**given: Any) -> None:
 @option("--host", default="127.0.0.1", help="The address to listen on.")
 @option("--port", type=_PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
 @_server_flags
-@_model_flags
+@_running_flags
+@_loading_flags
 def model_server(port: int, **given: Any) -> None:
     """Serve a model over gRPC only.
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 
+from tokenport_server import modelscope
 from tokenport_server.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def served_name(model: str) -> str:
     """A folder is served under its basename, a GGUF file under its stem, and a hub model under its id."""
     if is_gguf(model):
         return _GGUF_ENDING.sub("", os.path.basename(model).rpartition(":")[2])
-    return os.path.basename(os.path.abspath(model)) if os.path.isdir(model) else model
+    return os.path.basename(os.path.abspath(model)) if os.path.isdir(model) else model.removeprefix(modelscope.SCHEME)
 
 
 def is_gguf(model: str | Path) -> bool:
@@ -87,9 +88,12 @@ def _module_files(names: list[str]) -> list[str]:
 
 def locate(model: str, revision: str | None = None, need: Need = "everything", with_code: bool = False) -> Path:
     """The folder of a model that is named by a path or by a hub id; or its GGUF file, the first if it is split."""
-    if is_gguf(model):
+    if model.startswith(modelscope.SCHEME):
+        folder = modelscope.download(model, revision, with_weights=need == "everything")
+    elif is_gguf(model):
         return _locate_gguf(model, revision)
-    folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
+    else:
+        folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
     if need != "tokenizer" and not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         raise StartupError(f"{model!r} has no config.json. Name a transformers checkpoint, or a GGUF file.")
     return folder

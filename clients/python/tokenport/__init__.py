@@ -4,6 +4,9 @@
 ...     print(client.chat("Name three rivers.", max_tokens=40).text)
 """
 
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING
+
 from tokenport._client import AsyncClient, Client
 from tokenport._errors import (
     DeadlineExceededError,
@@ -40,3 +43,17 @@ __all__ = [
     "UnavailableError",
     "Usage",
 ]
+
+if TYPE_CHECKING:
+    from tokenport_cli.embedded import Server as Server
+else:
+
+    def __getattr__(name):
+        """`Server` brings torch, and is not part of tokenport-client. So it is left out of `__all__` too."""
+        if name != "Server":
+            raise AttributeError(f"module 'tokenport' has no attribute {name!r}")
+        if not _find_spec("tokenport_cli"):
+            raise ImportError("Server needs the tokenport package. Install it in place of tokenport-client.")
+        from tokenport_cli.embedded import Server
+
+        return Server

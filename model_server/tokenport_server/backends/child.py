@@ -13,11 +13,8 @@ from typing import IO
 from msgspec import msgpack
 
 from tokenport_server.backends import wire
-from tokenport_server.backends.worker import Inbox, run_engine
-from tokenport_server.engine.constraint import Grammars
-from tokenport_server.engine.loop import Engine
+from tokenport_server.backends.worker import Inbox, make_engine, run_engine
 from tokenport_server.engine.messages import Vocabulary
-from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineOptions
 from tokenport_server.recipe import Recipe, read_recipe
@@ -76,10 +73,7 @@ def _serve(parent: _Parent) -> None:
     except StartupError as error:
         parent.send(wire.Refused(str(error)))
         return
-    capacity = started.capacity
-    limits = Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching)
-    vocabulary = parent.vocabulary.result()
-    engine = Engine(started.runner, limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
+    engine = make_engine(started, parent.vocabulary.result())
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and transformers between two tokens
     parent.send(wire.Ready(started.info))

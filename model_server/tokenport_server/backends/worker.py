@@ -5,10 +5,15 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Stepped, UnloadAdapter
+from tokenport_server.engine import loop
+from tokenport_server.engine.constraint import Grammars
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 
-if TYPE_CHECKING:  # it brings torch
+if TYPE_CHECKING:  # they bring torch
     from tokenport_server.runners.adapters import Adapters
+    from tokenport_server.runners.startup import Started
 
 Inbox = SimpleQueue[Add | Cancel | LoadAdapter | UnloadAdapter | None]
 
@@ -24,6 +29,12 @@ class Engine(Protocol):
     def cancel(self, request_id: int, choice: int | None = None) -> None: ...
 
     def step(self) -> list[tuple[int, Any]]: ...
+
+
+def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
+    capacity = started.capacity
+    limits = Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching)
+    return loop.Engine(started.runner, limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
 
 
 def run_engine(

@@ -9,7 +9,7 @@ from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.step import Runner
 from tokenport_server.errors import StartupError
-from tokenport_server.models.checkpoint import one_line
+from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
 from tokenport_server.models.lora import linear_shapes
@@ -36,11 +36,13 @@ class Started:
     adapters: Adapters
 
 
-def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -> Started:
+def start_runner(
+    options: EngineOptions, vocabulary: Callable[[], Vocabulary], lent: Checkpoint | None = None
+) -> Started:
     """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
     try:
-        verified, capacity, adapters = _prepare(options, device)
+        verified, capacity, adapters = _prepare(options, device, lent)
         token_bytes = verified.model.kv_bytes_per_token
     except StartupError:
         raise
@@ -49,7 +51,8 @@ def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -
             raise StartupError(
                 f"Too little memory on {device}. Free some, lower --kv-cache-size, or serve a smaller model."
             ) from error
-        raise StartupError(f"The model in {options.path} does not run: {one_line(error)}") from error
+        place = "" if lent else f" in {options.path}"
+        raise StartupError(f"The model{place} does not run: {one_line(error)}") from error
 
     info = EngineInfo(
         device=str(device),
@@ -76,12 +79,14 @@ def start_runner(options: EngineOptions, vocabulary: Callable[[], Vocabulary]) -
     return Started(runner, info, capacity, True, adapters)
 
 
-def _prepare(options: EngineOptions, device: torch.device) -> tuple[Verified, Capacity, Adapters]:
+def _prepare(
+    options: EngineOptions, device: torch.device, lent: Checkpoint | None
+) -> tuple[Verified, Capacity, Adapters]:
     threads = options.threads or count_threads()
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
-    checkpoint = open_checkpoint(options)
+    checkpoint = lent or open_checkpoint(options)
     context = choose_context(options.context_length, checkpoint.max_positions)
     verified = (load_parallel if options.tensor_parallel > 1 else load_verified)(checkpoint, options, device, threads)
     if checkpoint.quantization:

@@ -1,0 +1,165 @@
+"""`tokenport.Server`: serves a model from inside the program that holds it."""
+
+import asyncio
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, which then runs first)
+import dataclasses
+import threading
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from tokenport_cli.addresses import Address
+from tokenport_cli.banner import banner
+from tokenport_cli.keywords import check_name, defaults, keyword, read_keywords
+from tokenport_cli.running import Site, serve_until
+from tokenport_cli.serve import model_flags, model_options, running_flags, serve
+from tokenport_server.errors import StartupError
+from tokenport_server.lending import LentModel
+from tokenport_server.loading import ModelOptions
+from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.residency import Limits
+from tokenport_server.text.model import ServedModel
+
+
+class Server:
+    """Serves a loaded model over HTTP and gRPC, as `tokenport serve` does, and gives it back unchanged.
+
+    `model` is a transformers or PEFT model, or a wrapper that has `.model` and `.tokenizer`. Leave it alone while it is
+    served. `fused=True` serves a copy on the fused decoder instead. The other keywords are the flags of
+    `tokenport serve`, such as `name`, `port`, `grpc_port` and `admin_key`.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, fused: bool = False, **flags: Any) -> None:
+        self._model = LentModel(model, tokenizer, fused=fused)
+        self._options, self._site = _read_flags(flags, self._model.name)
+        if self._options.engine.runner == "fused" and not fused:
+            raise ValueError("The fused decoder needs a copy of the weights: give fused=True.")
+        self._run: _Run | None = None
+
+    @property
+    def url(self) -> str:
+        """The root of the HTTP API, without /v1. Waits until the server is ready."""
+        return self._ready().url
+
+    @property
+    def grpc_address(self) -> str:
+        """HOST:PORT, as `Client` takes it. Waits until the server is ready."""
+        return self._ready().grpc_address
+
+    def start(self, *, block: bool = True) -> None:
+        """Serve until `shutdown`, POST /shutdown or Ctrl-C; or with `block=False`, begin to and return at once."""
+        if self._run and not self._run.ended.is_set():
+            raise RuntimeError("This server is already running.")
+        self._run = run = _Run(self._model, self._options, self._site)
+        if block:
+            try:
+                _wait(run.settled)
+                if run.banner:
+                    print(run.banner, flush=True)
+                _wait(run.ended)
+            finally:
+                self.shutdown()
+            run.raise_failure()
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Raises TimeoutError after `timeout` seconds, and RuntimeError if the server has failed or stopped."""
+        self._ready(timeout)
+
+    def shutdown(self) -> None:
+        """Return once the ports are closed and the model is restored. The server can then be started again."""
+        if self._run:
+            self._run.stop()
+
+    def __enter__(self) -> Self:
+        self.start(block=False)
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.shutdown()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _ready(self, timeout: float | None = None) -> "_Run":
+        run = self._run
+        if run is None:
+            raise RuntimeError("This server has not been started.")
+        if timeout is None:
+            _wait(run.settled)
+        elif not run.settled.wait(timeout):
+            raise TimeoutError(f"The server is not ready after {timeout} seconds.")
+        run.raise_failure()
+        if run.ended.is_set():
+            raise RuntimeError("This server has stopped.")
+        return run
+
+
+class _Run:
+    """From one start to its end, on a thread with its own event loop: the caller's thread may be running another."""
+
+    def __init__(self, model: LentModel, options: ModelOptions, site: Site) -> None:
+        self.url = self.grpc_address = self.banner = ""
+        self.settled = threading.Event()  # it is ready, or never will be
+        self.ended = threading.Event()
+        self._failure: Exception | None = None
+        self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
+        catalog = Catalog({options.name: partial(model.load, options)}, Limits(), preload=True)
+        threading.Thread(target=self._serve, args=(catalog, site), name="tokenport", daemon=True).start()
+        # `atexit` comes too late: Python first waits for the loop's worker threads, one of which follows the gateway.
+        threading._register_atexit(_stop_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._stopping.set)
+        _wait(self.ended)
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            bug = None if isinstance(self._failure, StartupError) else self._failure
+            raise RuntimeError(str(self._failure)) from bug
+
+    def _serve(self, catalog: Catalog, site: Site) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(serve_until(self._stopping, catalog, site, self._on_ready))
+        except Exception as error:
+            self._failure = error
+        finally:
+            self.ended.set()
+            self.settled.set()
+
+    def _on_ready(self, model: ServedModel | None, grpc: Address, http: Address | None) -> None:
+        assert model
+        assert http
+        self.url, self.grpc_address = f"http://{http.reachable()}", str(grpc.reachable())
+        self.banner = banner(model, grpc, http)
+        self.settled.set()
+
+
+def _read_flags(given: dict[str, Any], name: str) -> tuple[ModelOptions, Site]:
+    site_fields = [field.name for field in dataclasses.fields(Site)]
+    usable = {*site_fields, *(flag.name for flag in running_flags())}
+    flags = {keyword(flag): flag for flag in serve.params}
+    for key in given:
+        try:
+            check_name(key, flags)
+        except ValueError as error:
+            raise TypeError(f"The keyword {error}") from None
+        if flags[key.replace("_", "-")].name not in usable:
+            raise TypeError(f"The keyword {key!r} is about loading a model, and this one is already loaded.")
+    values = defaults(serve.params) | read_keywords(serve.params, given)
+    model = {str(flag.name): values[str(flag.name)] for flag in model_flags()} | {"name": values["name"] or name}
+    return model_options(name, **model), Site(**{key: values[key] for key in site_fields})
+
+
+def _wait(event: threading.Event) -> None:
+    while not event.wait(0.2):  # on Windows, Ctrl-C cannot interrupt a wait that has no end
+        pass
+
+
+def _stop_at_exit(reference: "weakref.ref[_Run]") -> None:
+    if run := reference():
+        run.stop()

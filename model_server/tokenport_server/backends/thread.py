@@ -1,0 +1,85 @@
+"""A backend whose engine runs in a thread of this process, on a model that is already here."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+
+from tokenport_server.backends import wire
+from tokenport_server.backends.contract import TokenStream
+from tokenport_server.backends.streams import Streams
+from tokenport_server.backends.worker import Inbox, make_engine, run_engine
+from tokenport_server.engine.messages import TokenRequest, Vocabulary
+from tokenport_server.errors import StartupError
+from tokenport_server.models.lent import LentCheckpoint
+from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.runners.startup import start_runner
+
+log = logging.getLogger(__name__)
+
+
+class ThreadBackend:
+    def __init__(self, checkpoint: LentCheckpoint, options: EngineOptions) -> None:
+        self._checkpoint = checkpoint
+        self._options = options
+        self._inbox = Inbox()
+        self._streams = Streams(self._inbox.put)
+        self._verdict: asyncio.Queue[wire.Ready | wire.Refused] = asyncio.Queue()  # the first one counts
+        self._thread: threading.Thread | None = None
+        self._exited = asyncio.Event()
+
+    async def start(self) -> None:
+        """There is nothing to read, so the work waits for the vocabulary."""
+
+    async def ready(self, vocabulary: Vocabulary) -> EngineInfo:
+        loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, args=(vocabulary, loop), name="engine", daemon=True)
+        self._thread.start()
+        verdict = await self._verdict.get()
+        if isinstance(verdict, wire.Refused):
+            raise StartupError(verdict.message)
+        return verdict.info
+
+    def generate(self, request: TokenRequest) -> TokenStream:
+        return self._streams.open(request)
+
+    async def lost(self) -> None:
+        await self._exited.wait()
+
+    async def close(self) -> None:
+        """A thread cannot be killed, so this waits for the end of its step, and for the model to be restored."""
+        if self._thread:
+            self._inbox.put(None)
+            await self._exited.wait()
+
+    def _run(self, vocabulary: Vocabulary, loop: asyncio.AbstractEventLoop) -> None:
+        def send(reply: wire.Reply) -> None:
+            loop.call_soon_threadsafe(self._receive, reply)
+
+        last_words = "The engine stopped while it started. Its log says why."
+        try:
+            with self._checkpoint.loan():
+                self._serve(vocabulary, send)
+        except StartupError as error:
+            last_words = str(error)
+        except Exception:
+            log.exception("The engine crashed")
+        finally:
+            loop.call_soon_threadsafe(self._on_exit, last_words)
+
+    def _serve(self, vocabulary: Vocabulary, send: Callable[[wire.Reply], None]) -> None:
+        started = start_runner(self._options, lambda: vocabulary, self._checkpoint)
+        engine = make_engine(started, vocabulary)
+        send(wire.Ready(started.info))
+        run_engine(engine, self._inbox, send)
+
+    def _receive(self, reply: wire.Reply) -> None:
+        if isinstance(reply, wire.Stepped):
+            self._streams.deliver(reply)
+        elif isinstance(reply, wire.Ready):
+            self._verdict.put_nowait(reply)
+
+    def _on_exit(self, last_words: str) -> None:
+        self._verdict.put_nowait(wire.Refused(last_words))
+        self._streams.lose()
+        self._exited.set()

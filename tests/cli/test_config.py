@@ -1,0 +1,100 @@
+import re
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from tokenport_cli.config import read_config
+from tokenport_cli.main import main
+from tokenport_cli.serve import model_flags
+
+TWO = """
+default = "b 1.5"
+
+[models.a]
+model = "org/name"
+kv_cache_size = "2GB"
+context-length = 512
+trust_remote_code = true
+generation_defaults = { temperature = 0.2 }
+
+[models."b 1.5"]
+model = "mon modèle"
+chat_template = "./mine.jinja"
+device = "cpu"
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", flags=()):
+        (tmp_path / "models.toml").write_bytes(text.encode(encoding))
+        return read_config(tmp_path / "models.toml", [*model_flags(), *flags])
+
+    return read
+
+
+def test_keys_are_the_flags_and_paths_start_at_the_file(read, tmp_path):
+    for name in ("mon modèle", "cpu"):
+        (tmp_path / name).mkdir()
+    b, a = read(TWO)
+    assert (b["name"], Path(b["model"]), b["device"]) == ("b 1.5", tmp_path / "mon modèle", "cpu")
+    assert Path(b["chat_template"]) == tmp_path / "mine.jinja"
+    assert a == {
+        "name": "a",
+        "model": "org/name",
+        "kv_cache_bytes": 2 * 10**9,
+        "context_length": 512,
+        "trust_remote_code": True,
+        "generation_defaults": {"temperature": 0.2},
+    }
+
+
+def test_a_file_saved_on_windows_reads_the_same(read):
+    assert read(TWO.replace("\n", "\r\n"), "utf-8-sig") == read(TWO)
+
+
+@pytest.mark.parametrize("value", ['["x=here", "y=org/name"]', '{ x = "here", y = "org/name" }'])
+def test_a_new_flag_is_a_key_by_itself(read, tmp_path, value):
+    (tmp_path / "here").mkdir()
+    flag = click.Option(["--extra-part"], multiple=True, metavar="NAME=PATH")
+    (model,) = read(f'[models.a]\nmodel = "m"\nextra_part = {value}', flags=[flag])
+    assert model["extra_part"] == (f"x={tmp_path / 'here'}", "y=org/name")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (TWO.replace("context-length", "contxt_lenght"), "'contxt_lenght' is unknown. Did you mean 'context_length'?"),
+        (TWO.replace("default =", "defualt ="), "'defualt' is unknown. Did you mean 'default'?"),
+        (TWO.replace("512", "5.5"), "In [models.a], 'context-length' is wrong"),
+        (TWO.replace('"2GB"', '"lots"'), "such as 2GB"),
+        (TWO.replace('"cpu"', '["cpu"]'), "not a list"),
+        (TWO.replace('t = "b 1.5"', 't = "c"'), "'c', is not one of the models: a, b 1.5"),
+        (TWO.replace('model = "org/name"', ""), "[models.a] has no model"),
+        ('[models.qwen2.5]\nmodel = "m"', '[models."qwen2.5"]'),
+        ('[[models]]\nmodel = "m"', "Give each model a table"),
+        ("", "Give each model a table"),
+        ("[models.a]\n[models.a]", "line 2"),
+    ],
+)
+def test_a_mistake_is_named(read, text, complaint):
+    with pytest.raises(ValueError, match=re.escape(complaint)):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["serve", "--config", "absent.toml"], "absent.toml: It cannot be read"),
+        (["serve", "org/name", "--config", "a.toml"], "neither MODEL nor --name"),
+        (["serve", "--log-content"], "needs --request-log"),
+        (["serve", "--admin-key", "clé"], "printable ASCII"),
+        (["model-server"], "Give a MODEL, or --config"),
+    ],
+)
+def test_wrong_flags_are_refused_before_anything_starts(arguments, complaint):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code
+    assert complaint in result.output
