@@ -100,7 +100,7 @@ class Checkpoint:
     def _check_memory(self, device: torch.device, dtype: torch.dtype) -> None:
         needed, free = self.parameters * dtype.itemsize, free_memory(device)
         if self.quantization:
-            needed = weight_bytes(self.outline, self.quantization, dtype)
+            needed = weight_bytes(self.outline, self.quantization, device, dtype)
         if self._device_map:  # every GPU, and then the host
             gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
             free = sum(map(free_memory, [*gpus, torch.device("cpu")]))

@@ -27,6 +27,7 @@ _CAPACITY = Capacity(blocks=5, context_length=3 * BLOCK_SIZE, sequences=2, rows=
 # The error that rounding explains, as a share of the logits' spread, by the dtype of the arithmetic.
 # On SmolLM2, bfloat16 rounding gives up to 0.04, and a wrong rope or one lost norm about 0.3.
 _TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.15}
+_INT8_TOLERANCE = 0.25  # bitsandbytes rounds activations by what else is in the step, which gives 0.09 on SmolLM2
 
 
 class Disagreement(Exception):
@@ -55,8 +56,9 @@ class Probe:
         phrases = [random.Random(length).choices(range(vocab), k=length // 3 + 1) for length in _LENGTHS]
         self._tokens = [(phrase * 3)[:length][:max_positions] for phrase, length in zip(phrases, _LENGTHS, strict=True)]
         self._tolerance = _TOLERANCES[torch.float32 if in_float32 else model.dtype]
-        if getattr(model, "is_quantized", False):  # bitsandbytes rounds activations, by what else is in the batch
-            self._tolerance = _TOLERANCES[torch.bfloat16]
+        if getattr(model, "is_quantized", False):  # by transformers, whose libraries choose their own arithmetic
+            int8 = getattr(model, "is_loaded_in_8bit", False)
+            self._tolerance = _INT8_TOLERANCE if int8 else _TOLERANCES[torch.bfloat16]
         inputs = [torch.tensor([tokens], device=model.device) for tokens in self._tokens]
         with torch.no_grad(), _WidenedWeights() if in_float32 else nullcontext():
             self._expected = [_centred(model(input_ids=ids, use_cache=False).logits[0]) for ids in inputs]

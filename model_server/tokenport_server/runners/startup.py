@@ -1,5 +1,6 @@
 """From an operator's options to a runner that is ready for its first step."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -84,6 +85,7 @@ def _prepare(
 ) -> tuple[Verified, Capacity, Adapters]:
     threads = options.threads or count_threads()
     torch.set_num_threads(threads)
+    logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)  # it warns at every int8 product
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
     checkpoint = lent or open_checkpoint(options)
