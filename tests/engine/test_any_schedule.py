@@ -32,7 +32,8 @@ def requests(draw):
         stop_tokens=draw(st.frozensets(tokens, max_size=1)),
         logprobs=logprobs,
         score_prompt=logprobs is not None and draw(st.booleans()),
-        cache_salt=draw(st.sampled_from([b"", b"", b"other"])),
+        cache_salt=draw(st.sampled_from([b"", b"", b"other", b"third"])),
+        priority=draw(st.sampled_from([0, 0, -1, 2])),
     )
 
 

@@ -74,7 +74,6 @@ class Engine:
             for sequence in list(job.choices.values()):
                 self._close(job, sequence)
         elif choice in job.choices:
-            had_turn = job.choices[choice] in self.scheduler.running
             self._close(job, job.choices[choice])
             reader = next(iter(job.choices.values()), None)
             if (
@@ -83,7 +82,7 @@ class Engine:
                 and reader not in self.scheduler.running
                 and reader not in self.scheduler.waiting
             ):
-                self.scheduler.enqueue(reader, job, first=had_turn)
+                self.scheduler.enqueue(reader, job)
 
     def step(self) -> Events:
         if self._compiling:
@@ -167,8 +166,8 @@ class Engine:
         """The prompt's blocks are in the prefix cache now. The other choices go next, while that is so."""
         self._events.append((job.id, PromptRead(job.cached_tokens, job.scores)))
         job.read, job.scores = True, None
-        for sibling in reversed(list(job.choices.values())[1:]):
-            self.scheduler.enqueue(sibling, job, first=True)
+        for sibling in list(job.choices.values())[1:]:
+            self.scheduler.enqueue(sibling, job)
 
     def _fail(self, job: Job, message: str, finish: Finish = "error") -> None:
         for sequence in list(job.choices.values()):

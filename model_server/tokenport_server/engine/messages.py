@@ -55,7 +55,8 @@ class TokenRequest(Struct, frozen=True, kw_only=True, tag=True):
     grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
     json_schema: str = ""  # where `grammar` is nothing but this schema, for an engine that takes schemas itself
     thought_budget: ThoughtBudget | None = None
-    cache_salt: bytes = b""
+    cache_salt: bytes = b""  # names the tenant, which has its own prefix cache and its share of each step
+    priority: int = 0  # among one tenant's requests, lower goes first
     adapter: str = ""  # the digest of a LoRA that the engine holds
 
 

@@ -1,11 +1,14 @@
 """Decides which tokens each step computes.
 
 There is no prefill or decode phase. Each sequence has a gap between `computed` and its length, and a step
-spends one budget on closing gaps, oldest running sequence first. Only the newest is ever preempted, so the
-oldest always moves on, and no request starves.
+spends one budget on closing gaps, oldest running sequence first.
+
+Tenants share the running places evenly, and within a tenant sequences go by rank. The sequence of best rank is never
+preempted, and only so many later ones can outrank a sequence, so no request starves.
 """
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +17,7 @@ from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import Chunk
 
 SCORED_ROWS = 256  # the most prompt rows with logits in one step: each is as wide as the vocabulary
+OVERTAKES = 4096  # one step of priority is worth this many places in the order of arrival
 
 
 @dataclass(frozen=True)
@@ -24,27 +28,50 @@ class Limits:
     prefix_caching: bool = True
 
 
+def _tenant(sequence: Sequence) -> bytes:
+    return sequence.request.cache_salt
+
+
+def _rank(sequence: Sequence) -> tuple[int, int]:
+    """Lower is better. Ids count up, so a preempted sequence, or a late choice of a request, keeps its turn."""
+    return sequence.id + sequence.request.priority * OVERTAKES, sequence.id
+
+
 class Scheduler:
     def __init__(self, limits: Limits, on_release: Callable[[Sequence], None]) -> None:
         self._limits = limits
         self._on_release = on_release
         self.pool = BlockPool(limits.blocks, limits.prefix_caching)
-        self.waiting: OrderedDict[Sequence, Job] = OrderedDict()  # these hold no blocks
+        self.waiting: dict[Sequence, Job] = {}  # these hold no blocks
         self.running: dict[Sequence, Job] = {}  # oldest first
+        # Each tenant's waiting sequences by rank, and how many it has running. Neither keeps an empty entry.
+        self._lines: OrderedDict[bytes, list[Sequence]] = OrderedDict()
+        self._places: Counter[bytes] = Counter()
 
-    def enqueue(self, sequence: Sequence, job: Job, *, first: bool = False) -> None:
+    def enqueue(self, sequence: Sequence, job: Job) -> None:
         self.waiting[sequence] = job
-        self.waiting.move_to_end(sequence, last=not first)
+        insort(self._lines.setdefault(_tenant(sequence), []), sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
-        if self.running.pop(sequence, None):
+        tenant = _tenant(sequence)
+        if self.waiting.pop(sequence, None):
+            line = self._lines[tenant]
+            del line[bisect_left(line, _rank(sequence), key=_rank)]
+            if not line:
+                del self._lines[tenant]
+        elif self.running.pop(sequence, None):
+            self._places[tenant] -= 1
+            if not self._places[tenant]:
+                del self._places[tenant]
+            if tenant in self._lines:
+                self._lines.move_to_end(tenant)  # it has had its turn
             self.pool.release(sequence)
             self._on_release(sequence)
 
     def plan(self) -> list[Chunk]:
         """The next step. It is empty only when there is no work."""
         self._make_room()
+        self._make_way()
         chunks = []
         rows, scored_rows = self._limits.rows, SCORED_ROWS
         running = iter(list(self.running.items()))
@@ -76,15 +103,35 @@ class Scheduler:
         """Give each running sequence a slot for its newest token. A preempted one is computed again later."""
         for sequence in [each for each in self.running if len(each.tokens) > len(each.blocks) * BLOCK_SIZE]:
             while sequence in self.running and not self.pool.grow(sequence):
-                newest, job = next(reversed(self.running.items()))
-                self.remove(newest)
-                self.enqueue(newest, job, first=True)
+                self._preempt()
+
+    def _make_way(self) -> None:
+        """Start a sequence of a tenant that is two or more places behind another, at that one's cost if need be."""
+        if len(self._lines.keys() | self._places.keys()) < 2 or not self.waiting:
+            return
+        if any(len(each.tokens) - each.computed > 1 for each in self.running):
+            return  # a prompt is being read, so a newcomer would get no rows yet
+        while max(self._places.values(), default=0) - self._places[_tenant(self._next())] >= 2:
+            if self._admit(may_score=True):
+                return
+            self._preempt()
+
+    def _preempt(self) -> None:
+        victim = max(self.running, key=lambda each: (self._places[_tenant(each)], _rank(each)))
+        job = self.running[victim]
+        self.remove(victim)
+        self.enqueue(victim, job)
+
+    def _next(self) -> Sequence:
+        """The first in line of the tenant with the fewest places; among equals, of the one that has waited longest."""
+        return self._lines[min(self._lines, key=self._places.__getitem__)][0]
 
     def _admit(self, may_score: bool) -> tuple[Sequence, Job] | None:
-        """Start the first waiting sequence if it fits. None overtakes it, or a long prompt could wait forever."""
-        if not self.waiting or len(self.running) >= self._limits.sequences:
+        """Start the next waiting sequence if it fits. None overtakes it, or a long prompt could wait forever."""
+        if not self.waiting or len(self.running) >= min(self._limits.sequences, self._limits.rows):
             return None
-        sequence, job = next(iter(self.waiting.items()))
+        sequence = self._next()
+        job = self.waiting[sequence]
         reusable = len(sequence.tokens) - 1  # a draw needs the last row's logits
         if job.scores is not None:
             if not may_score:
@@ -93,6 +140,8 @@ class Scheduler:
         # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
         if not self.pool.admit(sequence, reusable, spare=len(self.running)):
             return None
-        self.running[sequence] = self.waiting.pop(sequence)
+        self.remove(sequence)
+        self.running[sequence] = job
+        self._places[_tenant(sequence)] += 1
         job.cached_tokens = min(job.cached_tokens, sequence.computed)
         return sequence, job
