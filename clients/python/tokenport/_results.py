@@ -12,6 +12,7 @@ FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_STATES = {number: name.removeprefix("MODEL_STATE_").lower() for name, number in pb.ModelState.items() if number}
 _KINDS: dict[int, str] = {
     pb.MODEL_KIND_GENERATION: "generation",
     pb.MODEL_KIND_EMBEDDING: "embedding",
@@ -100,6 +101,7 @@ class Model:
     """A served model. `kind` is "generation", "embedding" or "reranking"."""
 
     name: str
+    state: str  # "unloaded", "loading", "loaded", "unloading" or "failed"; only a loaded model tells the rest
     kind: str
     context_length: int
     device: str
@@ -157,6 +159,7 @@ def models(response: pb.ListModelsResponse) -> list[Model]:
     return [
         Model(
             name=m.name,
+            state=_STATES.get(m.state, ""),
             kind=_KINDS.get(m.kind, ""),
             context_length=m.context_length,
             device=m.device,
