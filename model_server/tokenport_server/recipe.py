@@ -42,6 +42,7 @@ class Recipe:
     lower_case: bool
     prompt: str  # goes before every text, or before the query
     pools_prompt: bool
+    templated: bool  # a text goes through the chat template, with the prompt as a system message
     token_types: bool  # whether the tokenizer tells the model which text of a pair a token is in
 
     @property
@@ -74,6 +75,9 @@ def read_recipe(folder: Path) -> Recipe | None:
     tokenizer = read_settings(folder / "tokenizer_config.json")
     text = _read_text_settings(folder)
     reranks = pooling is None or model.get("model_type") == "CrossEncoder"
+    as_message = text.get("modality_config", {}).get("message")
+    if as_message and (reranks or as_message.get("format") == "structured"):
+        raise StartupError(f"{folder} has the modality 'message', which is supported only for embedders of plain text.")
     max_tokens = text.get("max_seq_length") or tokenizer.get("model_max_length") or _NO_LIMIT
     # Of the tokenizer classes, the general one alone leaves token types out for models that have them.
     usual_inputs = [] if tokenizer.get("tokenizer_class") == "TokenizersBackend" else ["token_type_ids"]
@@ -87,6 +91,7 @@ def read_recipe(folder: Path) -> Recipe | None:
         lower_case=bool(text.get("do_lower_case")),
         prompt=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
         pools_prompt=(pooling or {}).get("include_prompt", True),
+        templated=bool(as_message),
         token_types="token_type_ids" in tokenizer.get("model_input_names", usual_inputs),
     )
 
@@ -133,8 +138,6 @@ def _read_modules(folder: Path) -> tuple[dict[str, Any] | None, list[Layer]]:
 def _read_text_settings(folder: Path) -> dict[str, Any]:
     file = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
     settings = read_settings(file)
-    if "message" in settings.get("modality_config", {}):
-        raise StartupError(f"{file} has the modality 'message': inputs through a chat template are not supported.")
     for name in ("processing_kwargs", "query_expansion"):
         if settings.get(name):
             raise StartupError(f"{file} sets {name}, which is not supported.")

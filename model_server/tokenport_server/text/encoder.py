@@ -1,5 +1,6 @@
 """An embedding or reranking model as callers see it: texts in, vectors or scores out."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tokenport_server.backends.contract import EncodingBackend
 from tokenport_server.engine.encoding import EncodeRequest, Input
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.recipe import Recipe
-from tokenport_server.text.framing import Frame
+from tokenport_server.text.framing import Frame, TemplateFrame
 from tokenport_server.text.model import Job, ServedModel
 from tokenport_server.text.request import Chat, Request
 
@@ -32,13 +33,20 @@ class ServedEncoder(ServedModel):
     recipe: Recipe
 
     @cached_property
-    def _frames(self) -> dict[int, Frame]:
-        """By the number of texts."""
-        return {1: Frame(self.tokenizer, pair=False), 2: Frame(self.tokenizer, pair=True)}
+    def _frame(self) -> Frame:
+        return Frame(self.tokenizer, pair=False)
+
+    @cached_property
+    def _pair_frame(self) -> Frame:
+        return Frame(self.tokenizer, pair=True)
+
+    @cached_property
+    def _template_frame(self) -> TemplateFrame:
+        return TemplateFrame(self.tokenizer, self.recipe.prompt)
 
     @cached_property
     def _pooled_from(self) -> int:
-        if self.recipe.pools_prompt or not self.recipe.prompt:
+        if self.recipe.pools_prompt or self.recipe.templated or not self.recipe.prompt:
             return 0
         tokens = self.tokenize("")
         return len(tokens) - (tokens[-1] in self.tokenizer.control_tokens)  # a closing token follows the text
@@ -50,21 +58,30 @@ class ServedEncoder(ServedModel):
         """With special tokens, these are the tokens that Embed reads."""
         if isinstance(prompt, Chat):
             raise wrong_kind(self, "generation")
-        if not add_special_tokens:
-            return self._tokens(prompt, "prompt", truncate=False)
-        return self._frames[1].around([self._tokens(self.recipe.prompt + prompt, "prompt", truncate=False)]).tokens
+        text = self._bounded(prompt, "prompt", truncate=False)
+        return self._single(text, truncate=False).tokens if add_special_tokens else self.tokenizer.encode(text)
 
     def read_texts(self, texts: Sequence[str], truncate: bool) -> EncodeRequest:
-        prompt = self.recipe.prompt
-        return EncodeRequest([self._input([], prompt + text, f"inputs[{i}]", truncate) for i, text in enumerate(texts)])
+        inputs = []
+        for index, text in enumerate(texts):
+            field = f"inputs[{index}]"
+            framed = self._single(self._bounded(text, field, truncate), truncate)
+            framed.pooled_from = self._pooled_from
+            inputs.append(self._checked(framed, field, field))
+        return EncodeRequest(inputs)
 
     def read_pairs(self, query: str, documents: Sequence[str], truncate: bool) -> EncodeRequest:
-        first = [self._tokens(self.recipe.prompt + query, "query", truncate)]
+        frame, inputs = self._pair_frame, []
+        first = self.tokenizer.encode(self.recipe.prompt + self._bounded(query, "query", truncate))
         if not truncate:
-            self._check_length(len(first[0]) + self._frames[2].size, "The query", "query")
-        return EncodeRequest(
-            [self._input(first, text, f"documents[{i}]", truncate) for i, text in enumerate(documents)]
-        )
+            self._checked(frame.around([first, []]), "query", "query")
+        for index, document in enumerate(documents):
+            field = f"documents[{index}]"
+            pair = [first, self.tokenizer.encode(self._bounded(document, field, truncate))]
+            framed = frame.around(frame.cut(pair, self.info.context_length) if truncate else pair)
+            framed.pooled_from = self._pooled_from
+            inputs.append(self._checked(framed, field, f"{field} with the query"))
+        return EncodeRequest(inputs)
 
     async def encode(self, request: EncodeRequest) -> NDArray[np.float32]:
         """[inputs, values]. If the caller is cancelled, the engine drops what it has not begun."""
@@ -83,31 +100,29 @@ class ServedEncoder(ServedModel):
             return kept / np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
         return kept
 
-    def _input(self, before: list[list[int]], text: str, field: str, truncate: bool) -> Input:
-        texts = [*before, self._tokens(text, field, truncate)]
-        frame = self._frames[len(texts)]
-        framed = frame.around(frame.cut(texts, self.info.context_length) if truncate else texts, self._pooled_from)
-        self._check_length(len(framed.tokens), f"{field} with the query" if before else field, field)
-        if len(framed.tokens) <= framed.pooled_from:
+    def _single(self, text: str, truncate: bool) -> Input:
+        limit = self.info.context_length if truncate else sys.maxsize
+        if self.recipe.templated:
+            tokens = self._template_frame.cut(self._template_frame.around(text), limit)
+            return Input(tokens, [0] * len(tokens))
+        return self._frame.around(self._frame.cut([self.tokenizer.encode(self.recipe.prompt + text)], limit))
+
+    def _bounded(self, text: str, field: str, truncate: bool) -> str:
+        if len(text) > _MOST_CHARACTERS and not truncate:
+            message = f"{field} has {len(text):,} characters; this model takes {self.info.context_length:,} tokens."
+            raise RequestError(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
+        return text[-_MOST_CHARACTERS:] if self._frame.cuts_left else text[:_MOST_CHARACTERS]
+
+    def _checked(self, framed: Input, field: str, subject: str) -> Input:
+        size, limit = len(framed.tokens), self.info.context_length
+        if size > limit:
+            message = f"{subject} has {size:,} tokens; this model takes {limit:,}. Shorten it, or set truncate."
+            raise RequestError(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
+        if size <= framed.pooled_from:
             raise RequestError(f"{field} is empty.", field)
         if (token := max(framed.tokens)) >= self.info.vocab_size:
-            raise RequestError(
-                f"{field} has the token {self.tokenizer.decode([token])!r}, which the model lacks.", field
-            )
+            raise RequestError(f"{field} has {self.tokenizer.decode([token])!r}, a token that the model lacks.", field)
         return framed
-
-    def _tokens(self, text: str, field: str, truncate: bool) -> list[int]:
-        if len(text) > _MOST_CHARACTERS:
-            if not truncate:
-                message = f"{field} has {len(text):,} characters; this model takes {self.info.context_length:,} tokens."
-                raise RequestError(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
-            text = text[-_MOST_CHARACTERS:] if self._frames[1].cuts_left else text[:_MOST_CHARACTERS]
-        return self.tokenizer.encode(text)
-
-    def _check_length(self, tokens: int, subject: str, field: str) -> None:
-        if tokens > (limit := self.info.context_length):
-            message = f"{subject} has {tokens:,} tokens; this model takes {limit:,}. Shorten it, or set truncate."
-            raise RequestError(message, field, Reason.CONTEXT_LENGTH_EXCEEDED)
 
 
 def kind_of(model: ServedModel) -> str:

@@ -1,7 +1,7 @@
 """The special tokens around a text or a pair of texts, and what is cut to fit them."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from tokenport_server.engine.encoding import Input
 from tokenport_server.text.tokenizer import Tokenizer
@@ -20,8 +20,8 @@ class Frame:
         for (text, token_type), run in groupby(marks, lambda mark: mark[:2]):
             self._parts.append(([token for *_, token in run] if text is None else text, token_type))
 
-    def around(self, texts: Sequence[list[int]], pooled_from: int = 0) -> Input:
-        framed = Input([], [], pooled_from)
+    def around(self, texts: Sequence[list[int]]) -> Input:
+        framed = Input([], [])
         for part, token_type in self._parts:
             tokens = texts[part] if isinstance(part, int) else part
             framed.tokens += tokens
@@ -40,3 +40,25 @@ class Frame:
             text[max(len(text) - size, 0) :] if self.cuts_left else text[:size]
             for text, size in zip(texts, sizes, strict=True)
         ]
+
+
+class TemplateFrame:
+    """For an embedder that was trained on texts as its chat template renders them."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str) -> None:
+        self._tokenizer = tokenizer
+        self._opening = [{"role": "system", "content": prompt}] if prompt else []
+        one, other = self.around("0"), self.around("a b")
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(reversed(one), reversed(other), strict=False))
+        self._closing = len(list(same))
+
+    def around(self, text: str) -> list[int]:
+        messages = [*self._opening, {"role": "user", "content": text}]
+        return self._tokenizer.pretrained.apply_chat_template(messages, sanitize_control_tokens=True, return_dict=False)
+
+    def cut(self, tokens: list[int], limit: int) -> list[int]:
+        """The template's closing tokens stay, since pooling may read only the last."""
+        if len(tokens) <= limit:
+            return tokens
+        closing = limit if self._tokenizer.pretrained.truncation_side == "left" else min(self._closing, limit)
+        return tokens[: limit - closing] + tokens[len(tokens) - closing :]
