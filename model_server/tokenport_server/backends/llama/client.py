@@ -18,6 +18,9 @@ _LONGEST_GAP = 3  # tokens that can pass before a character is whole
 _FORCE = 1000.0  # a bias that no logit makes up for
 _FIELDS = ["tokens", "completion_probabilities", "timings", "stop"]  # else a reply repeats the prompt and the bias
 
+# Some builds parse even raw completions as chat, and fail on bytes that are no UTF-8. This parser reads nothing.
+_NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
+
 
 class LlamaError(Exception):
     """llama-server refused a call, or failed on it."""
@@ -177,7 +180,9 @@ class Completions:
             "ignore_eos": False,
             "logit_bias": list(bias.items()),
             "n_probs": 0 if request.logprobs is None else max(request.logprobs, 1),
-            "cache_prompt": not request.cache_salt,  # it has one cache for all callers
+            # It has one cache for all callers, so a salted prompt is read afresh the first time.
+            "cache_prompt": not request.cache_salt or self.cached_tokens is not None,
             "return_tokens": True,
             "response_fields": _FIELDS,
+            "chat_parser": _NO_PARSER,
         }

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from gguf import GGML_QUANT_SIZES
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.errors import StartupError
 from tokenport_server.gguf_file import read_gguf
 from tokenport_server.models.checkpoint import Checkpoint, one_line
-from tokenport_server.models.gguf import llama
+from tokenport_server.models.gguf import llama, others
 from tokenport_server.models.gguf.blocks import FLOATS, held_bits
 from tokenport_server.models.hardware import format_bytes, free_memory
 from tokenport_server.models.quantized.quantization import Quantization
@@ -76,14 +76,7 @@ class GgufCheckpoint(Checkpoint):
         try:
             if unknown := {tensor.type_id for tensor in file.tensors.values()} - set(GGML_QUANT_SIZES):
                 raise ValueError(f"it has the unknown quantization type {min(unknown)}")
-            if self._is_ours:
-                return llama.read_config(file)
-            # transformers would leave these out without a word.
-            if any(".rope.scaling." in key for key in file.metadata) or any("rope_f" in key for key in file.tensors):
-                raise ValueError(f"rope scaling is not read for the architecture {file.architecture!r}")
-            if file.metadata.get("split.count", 0) > 1:
-                raise ValueError(f"a split file is not read for the architecture {file.architecture!r}")
-            return AutoConfig.from_pretrained(file.path.parent, gguf_file=str(file.path))
+            return (llama if self._is_ours else others).read_config(file)
         except ValueError as error:
             raise self._refusal(error) from error
 

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from tests.gguf.files import round_like, write_model
+from tests.tiny_models import VOCAB, tiny_model
+from tokenport_server.errors import StartupError
+from tokenport_server.models.gguf.checkpoint import GgufCheckpoint
+from tokenport_server.options import EngineOptions
+from tokenport_server.runners.ways import load_verified
+
+CPU = torch.device("cpu")
+TOKENS = torch.randint(VOCAB, (1, 90), generator=torch.Generator().manual_seed(0))
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+GEMMA = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+
+
+def gap(path, model):
+    loaded = GgufCheckpoint(str(path)).load(CPU, torch.float32)
+    return (loaded(TOKENS).logits - model(TOKENS).logits).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+        ("qwen2", {"rope_parameters": YARN}),
+        ("qwen3", {}),
+    ],
+)
+@pytest.mark.parametrize("kind", [Type.F32, Type.Q4_0])
+def test_a_file_gives_the_logits_of_the_weights_in_it(tmp_path, name, fields, kind):
+    model = tiny_model(name, **fields)
+    assert gap(write_model(tmp_path / "x.gguf", model, kind), round_like(model, kind)) < 1e-3
+
+
+def test_llama_3_keeps_its_rope_scaling(tmp_path):
+    model = tiny_model("llama3")
+    divisors = tiny_model("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
+    assert gap(write_model(tmp_path / "x.gguf", model, extra={"rope_freqs.weight": divisors}), model) < 1e-3
+    assert gap(write_model(tmp_path / "without.gguf", model), model) > 0.1
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(Type.BF16, torch.bfloat16), (Type.F16, torch.float16)])
+def test_a_16_bit_file_keeps_its_type(tmp_path, kind, dtype):
+    assert GgufCheckpoint(str(write_model(tmp_path / "x.gguf", tiny_model("llama"), kind))).dtype == dtype
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0])
+def test_q8_0_and_q4_0_take_no_more_memory_than_their_file(tmp_path, kind, caplog):
+    path = write_model(tmp_path / "x.gguf", tiny_model("llama"), kind)
+    model = GgufCheckpoint(str(path)).load(CPU, torch.bfloat16)
+    assert sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()]) < path.stat().st_size
+    assert "widened" not in caplog.text
+
+
+@pytest.mark.parametrize("way", ["fused", "paged", "per-sequence"])
+def test_a_file_of_mixed_types_runs_each_way_and_says_what_is_widened(tmp_path, way, caplog):
+    def kind(name):
+        return Type.Q5_1 if "attn_v" in name else Type.F16 if "ffn_up" in name else Type.Q4_0
+
+    path = str(write_model(tmp_path / "x.gguf", tiny_model("llama"), kind))
+    assert load_verified(GgufCheckpoint(path), EngineOptions(path=path, runner=way), CPU, 1).way == way
+    assert "widened" in caplog.text
+    assert "--engine llama.cpp" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [("gemma2", {"attn_logit_softcapping": 50.0}), ("gemma3_text", {"num_hidden_layers": 6, "rope_parameters": GEMMA})],
+)
+def test_another_architecture_is_widened_through_transformers(tmp_path, caplog, name, fields):
+    model = tiny_model(name, head_dim=16, sliding_window=4096, query_pre_attn_scalar=16, **fields)
+    assert gap(write_model(tmp_path / "x.gguf", model, Type.Q8_0), round_like(model, Type.Q8_0)) < 1e-3
+    assert "widened to" in caplog.text
+
+
+def test_a_tensor_that_would_be_left_out_is_refused(tmp_path):
+    path = write_model(tmp_path / "x.gguf", tiny_model("llama"), extra={"rope_factors_long.weight": torch.ones(8)})
+    with pytest.raises(StartupError, match=r"rope_factors_long.*--engine llama\.cpp"):
+        GgufCheckpoint(str(path))
