@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 import click
 
@@ -28,7 +27,28 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     multiple=True,
     default=["127.0.0.1:50051"],
     callback=_addresses,
-    help="A model server, which may start later. Repeat it for several.",
+    help="A model server, or a DNS name for all of them. They may start later. Repeat it for several.",
+)
+@option("--mesh", is_flag=True, help="Each --backend is a service mesh or a proxy: dial its name, not its addresses.")
+@option(
+    "--max-resumes",
+    type=click.IntRange(min=0),
+    default=3,
+    help="How often one call may go on at another replica; 0 turns that off.",
+)
+@option(
+    "--resume-timeout",
+    type=click.FloatRange(min=0),
+    default=30,
+    metavar="SECONDS",
+    help="How long a call that has lost its replica waits for another.",
+)
+@option(
+    "--grace-period",
+    type=click.FloatRange(min=0),
+    default=25,
+    metavar="SECONDS",
+    help="How long open requests get to finish after SIGTERM.",
 )
 @option("--host", default="127.0.0.1", help="The address to listen on.")
 @option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on; 0 picks a free one.")
@@ -43,6 +63,10 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(
     backends: list[str],
+    mesh: bool,
+    max_resumes: int,
+    resume_timeout: float,
+    grace_period: float,
     host: str,
     port: int,
     cors_origins: tuple[str, ...],
@@ -50,6 +74,7 @@ def gateway(
     exit_with_stdin: bool,
 ) -> None:
     """Serve the OpenAI-compatible HTTP API in front of model servers."""
+    from tokenport._pool import Pool, PoolOptions
     from tokenport_gateway.server import create_server, listen
 
     try:
@@ -57,13 +82,13 @@ def gateway(
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise click.ClickException(f"Cannot listen on {host}:{port}: {cause}. Try another --port or --host.") from None
-    server = create_server(backends, cors_origins, admin_key=admin_key)
+    pool = Pool(backends, PoolOptions(mesh=mesh, max_resumes=max_resumes, resume_seconds=resume_timeout))
+    server = create_server(pool, cors_origins, admin_key=admin_key, grace_seconds=grace_period)
     if exit_with_stdin:
         _at_end_of_input(lambda: setattr(server, "should_exit", True))
     shown = f"[{host}]" if ":" in host else host
     click.echo(f"Gateway listening on http://{shown}:{listener.getsockname()[1]}")
-    with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has stopped
-        server.run([listener])
+    server.run([listener])
 
 
 def _at_end_of_input(action: Callable[[], None]) -> None:

@@ -19,11 +19,7 @@ from tokenport_gateway.core.routes import Endpoint, error_response
 ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
 
-def create_app(
-    backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute
-) -> ASGIApp:
-    pool = Pool(backends)
-
+def create_app(pool: Pool, cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with pool:

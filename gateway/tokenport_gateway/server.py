@@ -1,16 +1,22 @@
 """Runs the gateway on a socket."""
 
+import asyncio
+import signal
 import socket
+import time
 from collections.abc import Sequence
+from types import FrameType
 
 import uvicorn
 
+from tokenport._pool import Pool
 from tokenport_gateway.app import create_app
 from tokenport_gateway.native.shutdown import shutdown_route
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # longer than load balancers keep an idle connection, so that they close it first
-_GRACE_SECONDS = 3
+_HURRIED_SECONDS = 2  # the grace of every ending but SIGTERM
+_LAST_WRITES_SECONDS = 1
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,8 +27,37 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _DrainingServer(uvicorn.Server):
+    """Turns not ready while it still listens, lets open requests finish, and ends the rest with an error."""
+
+    def __init__(self, config: uvicorn.Config, pool: Pool, grace_seconds: float) -> None:
+        super().__init__(config)
+        self._pool = pool
+        self._sigterm_grace = grace_seconds
+        self._grace: float = _HURRIED_SECONDS
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and not self.should_exit:
+            self._grace = self._sigterm_grace
+        elif sig != signal.SIGTERM:
+            self._grace = min(self._grace, _HURRIED_SECONDS)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._pool.drain()
+        began = time.monotonic()
+        while self.server_state.tasks and time.monotonic() < began + self._grace:  # noqa: ASYNC110 (uvicorn has no event)
+            await asyncio.sleep(0.05)
+        await self._pool.close()
+        await super().shutdown(sockets)
+
+
 def create_server(
-    backends: Sequence[str], cors_origins: Sequence[str], ping_seconds: float = 5.0, admin_key: str | None = None
+    pool: Pool,
+    cors_origins: Sequence[str],
+    ping_seconds: float = 5.0,
+    admin_key: str | None = None,
+    grace_seconds: float = _HURRIED_SECONDS,
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
@@ -30,15 +65,15 @@ def create_server(
         server.should_exit = True
 
     config = uvicorn.Config(
-        create_app(backends, cors_origins, ping_seconds, shutdown_route(admin_key, stop)),
+        create_app(pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop)),
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
         lifespan="on",
         ws="none",
         log_level="warning",
         access_log=False,
         server_header=False,
     )
-    server = uvicorn.Server(config)
+    server = _DrainingServer(config, pool, grace_seconds)
     return server

@@ -14,6 +14,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
+from tokenport._pool import Pool
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1 import inference_pb2_grpc
 from tokenport_gateway.server import create_server, listen
@@ -93,18 +94,6 @@ class Backend(inference_pb2_grpc.InferenceServiceServicer):
         if not context.add_callback(ended.set) or ended.wait(10):
             cancelled.put(request)
 
-    def Generate(self, request, context):
-        whole = pb.GenerateResponse()
-        for event in self.GenerateStream(request, context):
-            kind = event.WhichOneof("event")
-            if kind == "delta":
-                while len(whole.choices) <= event.delta.index:
-                    whole.choices.add(index=len(whole.choices))
-                _join(whole.choices[event.delta.index], event.delta)
-            else:
-                getattr(whole, kind).CopyFrom(getattr(event, kind))
-        return whole
-
     def Tokenize(self, request, context):
         self._admit(request, context)
         return pb.TokenizeResponse(token_ids=list(request.prompt.encode()) or range(7))
@@ -130,22 +119,9 @@ class Backend(inference_pb2_grpc.InferenceServiceServicer):
         )
 
 
-def _join(choice, piece):
-    choice.text += piece.text
-    choice.reasoning += piece.reasoning
-    choice.token_ids.extend(piece.token_ids)
-    choice.logprobs.extend(piece.logprobs)
-    choice.finish_reason, choice.stop_string = piece.finish_reason, piece.stop_string
-    for call in piece.tool_calls:
-        if call.id:
-            choice.tool_calls.append(call)
-        else:
-            choice.tool_calls[call.index].arguments += call.arguments
-
-
 @contextmanager
 def running_backend(address="127.0.0.1:0"):
-    backend, server = Backend(), grpc.server(ThreadPoolExecutor(16))
+    backend, server = Backend(), grpc.server(ThreadPoolExecutor(16), options=[("grpc.http2.max_ping_strikes", 0)])
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(backend, server)
     health_pb2_grpc.add_HealthServicer_to_server(backend.health, server)
     backend.address = f"127.0.0.1:{server.add_insecure_port(address)}"
@@ -218,7 +194,7 @@ class Http:
 @contextmanager
 def running_gateway(*backends):
     listener = listen("127.0.0.1", 0)
-    server = create_server(backends, ["https://Allowed.example/"], ping_seconds=0.1)
+    server = create_server(Pool(backends), ["https://Allowed.example/"], ping_seconds=0.1)
     thread = threading.Thread(target=server.run, args=([listener],))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     thread.start()

@@ -33,15 +33,16 @@ def test_the_command_waits_for_a_backend_and_ends_with_its_stdin():
         assert process.wait(10) == 0
 
 
-def test_calls_take_turns_among_the_backends_that_are_ready():
+def test_calls_spread_over_the_backends_that_are_ready():
     with running_backend() as a, running_backend() as b, running_backend() as loading:
         loading.set_ready(False)
         with running_gateway(a.address, loading.address, b.address) as api:
-            assert [api.chat().status for _ in range(4)] == [200] * 4
-            assert [len(backend.requests) for backend in (a, b, loading)] == [2, 2, 0]
+            assert {api.chat(messages=f"Hi {turn}").status for turn in range(30)} == {200}
+            assert [bool(backend.requests) for backend in (a, b, loading)] == [True, True, False]
             a.set_ready(False)
             b.set_ready(False)
             wait_for_health(api, 503)
+            assert api.get("/live").status == 200
             loading.set_ready(True)
             wait_for_health(api, 200)
 

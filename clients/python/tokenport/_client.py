@@ -1,37 +1,54 @@
 """The two clients. They differ only in how they wait: requests, results and errors are shared."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-import grpc
 from google.protobuf.message import Message as Proto
 
 from tokenport import _requests, _results
-from tokenport._errors import typed_errors
 from tokenport._options import ChatOptions, GenerateOptions, Message
-from tokenport._pool import CHANNEL_OPTIONS
+from tokenport._pool import Blocking, OnLoop, Pool, PoolOptions, finish
 from tokenport._results import Answer, Model, RankedDocument
 from tokenport._streams import AsyncStream, Stream
-from tokenport.v1.inference_pb2 import ListModelsRequest
-from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenport.v1.inference_pb2 import GenerateRequest, ListModelsResponse
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-class Client:
-    """A connection to the model server at `HOST:PORT`, which threads may share.
+class _Connection:
+    """The arguments of both clients."""
 
-    `timeout` is the most seconds that one call may take, a whole stream included. Failures raise `TokenportError`.
+    _waiting: type[Blocking | OnLoop]
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = _DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        mesh: bool = False,
+        resume: bool = True,
+    ) -> None:
+        options = PoolOptions(mesh=mesh, max_resumes=PoolOptions.max_resumes if resume else 0)
+        self._pool = pool = Pool([address] if isinstance(address, str) else address, options, self._waiting())
+        self._timeout = timeout
+        if self._waiting is Blocking:  # its threads would outlive a client that is never closed
+            weakref.finalize(self, lambda: finish(pool.close()))
+
+
+class Client(_Connection):
+    """A connection to the model servers at one `HOST:PORT` or several, which threads may share.
+
+    A DNS name stands for all the replicas behind it, unless `mesh` says that it is a proxy. A call whose replica is
+    lost goes on at another, unless `resume` is false. `timeout` is the most seconds that one call may take, a whole
+    stream included. Failures raise `TokenportError`.
     """
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = InferenceServiceStub(self._channel)
-        self._timeout = timeout
+    _waiting = Blocking
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Answer:
         """Continue raw text or token ids."""
-        return _results.answer(self._call("Generate", _requests.generate(prompt, options)))
+        return self._answer(_requests.generate(prompt, options))
 
     def generate_stream(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Stream:
         """Like `generate`, piece by piece. A refusal is raised here, before any piece."""
@@ -39,7 +56,7 @@ class Client:
 
     def chat(self, messages: str | Sequence[Message], **options: Unpack[ChatOptions]) -> Answer:
         """Answer a conversation. A string is one turn of the user."""
-        return _results.answer(self._call("Generate", _requests.chat(messages, options)))
+        return self._answer(_requests.chat(messages, options))
 
     def chat_stream(self, messages: str | Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
         """Like `chat`, piece by piece. A refusal is raised here, before any piece."""
@@ -75,11 +92,11 @@ class Client:
 
     def models(self) -> list[Model]:
         """Describe the served models, the default one first."""
-        return _results.models(self._call("ListModels", ListModelsRequest()))
+        return _results.models(ListModelsResponse(models=finish(self._pool.models())))
 
     def close(self) -> None:
         """Cancel the open calls and disconnect."""
-        self._channel.close()
+        finish(self._pool.close())
 
     def __enter__(self) -> Self:
         return self
@@ -88,31 +105,28 @@ class Client:
         self.close()
 
     def _call(self, method: str, request: Proto) -> Any:
-        with typed_errors():
-            return getattr(self._stub, method)(request, timeout=self._timeout)
+        return finish(self._pool.call(method, request, self._timeout))
 
-    def _stream(self, request: Proto) -> Stream:
-        stream = Stream(self._stub.GenerateStream(request, timeout=self._timeout))
-        stream._read()
-        return stream
+    def _answer(self, request: GenerateRequest) -> Answer:
+        return _results.answer(finish(self._pool.generate(request, self._timeout)))
+
+    def _stream(self, request: GenerateRequest) -> Stream:
+        return Stream(finish(self._pool.stream(request, self._timeout)), self)
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """`Client` for asyncio: the same methods, awaited. It belongs to the event loop of its first call."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._address = address
-        self._timeout = timeout
-        self._connection: tuple[grpc.aio.Channel, InferenceServiceStub] | None = None
+    _waiting = OnLoop
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Answer:
-        return _results.answer(await self._call("Generate", _requests.generate(prompt, options)))
+        return await self._answer(_requests.generate(prompt, options))
 
     async def generate_stream(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> AsyncStream:
         return await self._stream(_requests.generate(prompt, options))
 
     async def chat(self, messages: str | Sequence[Message], **options: Unpack[ChatOptions]) -> Answer:
-        return _results.answer(await self._call("Generate", _requests.chat(messages, options)))
+        return await self._answer(_requests.chat(messages, options))
 
     async def chat_stream(self, messages: str | Sequence[Message], **options: Unpack[ChatOptions]) -> AsyncStream:
         return await self._stream(_requests.chat(messages, options))
@@ -142,11 +156,10 @@ class AsyncClient:
         return _results.ranking(await self._call("Rerank", _requests.rerank(query, documents, model, top_n, truncate)))
 
     async def models(self) -> list[Model]:
-        return _results.models(await self._call("ListModels", ListModelsRequest()))
+        return _results.models(ListModelsResponse(models=await self._pool.models()))
 
     async def close(self) -> None:
-        if self._connection:
-            await self._connection[0].close()
+        await self._pool.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -154,18 +167,11 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _stub(self) -> InferenceServiceStub:
-        # A channel binds to the running loop, and a client is often made before there is one.
-        if self._connection is None:
-            channel = grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
-            self._connection = channel, InferenceServiceStub(channel)
-        return self._connection[1]
-
     async def _call(self, method: str, request: Proto) -> Any:
-        with typed_errors():
-            return await getattr(self._stub(), method)(request, timeout=self._timeout)
+        return await self._pool.call(method, request, self._timeout)
 
-    async def _stream(self, request: Proto) -> AsyncStream:
-        stream = AsyncStream(self._stub().GenerateStream(request, timeout=self._timeout))
-        await stream._read()
-        return stream
+    async def _answer(self, request: GenerateRequest) -> Answer:
+        return _results.answer(await self._pool.generate(request, self._timeout))
+
+    async def _stream(self, request: GenerateRequest) -> AsyncStream:
+        return AsyncStream(await self._pool.stream(request, self._timeout), self)

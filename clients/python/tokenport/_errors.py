@@ -1,8 +1,5 @@
 """Failed calls, as typed exceptions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
@@ -56,11 +53,3 @@ def from_rpc(error: grpc.RpcError) -> TokenportError:
         return InvalidRequestError(message, reason="REQUEST_TOO_LARGE")
     field = bad_request.field_violations[0].field if bad_request.field_violations else ""
     return _BY_CODE.get(code, TokenportError)(message, reason=info.reason or code.name, field=field)
-
-
-@contextmanager
-def typed_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise from_rpc(error) from None

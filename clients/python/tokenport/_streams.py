@@ -1,46 +1,40 @@
 """Answers that are read as they are made."""
 
-from typing import Any, Self
-
-import grpc
+from typing import Self
 
 from tokenport import _results
-from tokenport._errors import UnavailableError, typed_errors
+from tokenport._pool import Generation, finish
 from tokenport._results import Choice, Echo, Usage
 from tokenport.v1 import inference_pb2 as pb
-
-
-def cut_short() -> UnavailableError:
-    return UnavailableError("The stream ended before its answer did.", reason="UNAVAILABLE")
 
 
 class _StreamState:
     """What a stream knows, apart from how it waits."""
 
-    request_id: str
-    model: str
-    seed: int
-
-    def __init__(self, call: Any) -> None:
+    def __init__(self, generation: Generation, client: object) -> None:
+        self._generation = generation
+        self._client = client  # which disconnects once nothing refers to it
+        self.request_id: str = generation.accepted.request_id
+        self.model: str = generation.accepted.model
+        self.seed: int = generation.accepted.seed
         self.echo: Echo | None = None
         """The prompt, if it was asked for. It arrives before the first piece."""
         self.usage: Usage | None = None
         """Set once the stream has been read to its end."""
-        self._call = call
-        self._open = True
 
-    def _take(self, event: pb.GenerateStreamResponse | None) -> Choice | None:
-        if event is None:
-            self._open = False
-            if self.usage is None:
-                raise cut_short()
-            return None
+    def __del__(self) -> None:
+        self._cancel()
+
+    async def _next_piece(self) -> Choice | None:
+        while event := await self._generation.read():
+            if piece := self._take(event):
+                return piece
+        return None
+
+    def _take(self, event: pb.GenerateStreamResponse) -> Choice | None:
         match event.WhichOneof("event"):
             case "delta":
                 return _results.choice(event.delta)
-            case "accepted":
-                accepted = event.accepted
-                self.request_id, self.model, self.seed = accepted.request_id, accepted.model, accepted.seed
             case "echo":
                 self.echo = _results.echo(event.echo)
             case "usage":
@@ -48,24 +42,18 @@ class _StreamState:
         return None
 
     def _cancel(self) -> None:
-        self._open = False
-        self._call.cancel()
+        self._generation.cancel()
 
 
 class Stream(_StreamState):
     """The pieces of an accepted request's choices. Closing it, or leaving its `with`, stops the work."""
 
-    def _read(self) -> Choice | None:
-        with typed_errors():
-            return self._take(next(self._call, None))
-
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Choice:
-        while self._open:
-            if piece := self._read():
-                return piece
+        if piece := finish(self._next_piece()):
+            return piece
         raise StopIteration
 
     def close(self) -> None:
@@ -81,18 +69,12 @@ class Stream(_StreamState):
 class AsyncStream(_StreamState):
     """The pieces of an accepted request's choices. Closing it, or leaving its `async with`, stops the work."""
 
-    async def _read(self) -> Choice | None:
-        with typed_errors():
-            event = await self._call.read()
-        return self._take(None if event is grpc.aio.EOF else event)
-
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Choice:
-        while self._open:
-            if piece := await self._read():
-                return piece
+        if piece := await self._next_piece():
+            return piece
         raise StopAsyncIteration
 
     async def close(self) -> None:

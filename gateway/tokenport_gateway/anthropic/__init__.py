@@ -13,12 +13,12 @@ async def answer(body: MessagesBody, context: Context) -> JsonObject | Streamed:
     request = generation(body, context.request_id)
     if body.stream:
         return Streamed([request], MessageEvents(context.request_id))
-    return whole_message(context.request_id, await context.pool.pick().Generate(request))
+    return whole_message(context.request_id, await context.pool.generate(request))
 
 
 async def count_tokens(body: MessagesBody, context: Context) -> JsonObject:
     """Count the prompt tokens of a Messages request."""
-    response = await context.pool.pick().Tokenize(pb.TokenizeRequest(model=body.model, chat=conversation(body)))
+    response = await context.pool.call("Tokenize", pb.TokenizeRequest(model=body.model, chat=conversation(body)))
     return {"input_tokens": len(response.token_ids)}
 
 

@@ -1,19 +1,13 @@
-"""Which models are served."""
-
-from collections.abc import Sequence
+"""Looks a served model up by its name."""
 
 from tokenport._pool import Pool
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
 
 
-async def served_models(pool: Pool) -> Sequence[pb.Model]:
-    return (await pool.pick().ListModels(pb.ListModelsRequest())).models
-
-
 async def find_model(pool: Pool, name: str | None) -> pb.Model:
     """Without a name, the default model."""
-    models = await served_models(pool)
+    models = await pool.models()
     for model in models:
         if not name or model.name == name:
             return model

@@ -6,11 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import grpc
 from starlette.types import Send
 
-from tokenport._pool import Pool
-from tokenport._streams import cut_short
+from tokenport._pool import Generation, Pool
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
 
@@ -77,15 +75,19 @@ class Relay:
 
     async def run(self, pool: Pool, requests: Sequence[pb.GenerateRequest], ping_seconds: float) -> None:
         """Raise a refusal while the status can still say so; after that, a failure is the stream's last event."""
-        calls = [pool.pick().GenerateStream(request) for request in requests]
+        calls: dict[int, Generation] = {}
+
+        async def begin(prompt: int) -> None:
+            calls[prompt] = await pool.stream(requests[prompt])
+
         try:
-            accepted = await all_of(_accepted(call) for call in calls)
+            await all_of(begin(prompt) for prompt in range(len(requests)))
             headers = ((b"content-type", self._encoder.media_type), *_HEADERS)
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             pings = asyncio.create_task(self._ping(ping_seconds))
             try:
-                await self._write(self._encoder.start(accepted[0]))
-                usages = await all_of(self._forward(prompt, call) for prompt, call in enumerate(calls))
+                await self._write(self._encoder.start(calls[0].accepted))
+                usages = await all_of(self._forward(prompt, call) for prompt, call in calls.items())
                 last: bytes | None = self._encoder.end(total(usages))
             except Exception as error:
                 last = self._encoder.fail(self._explain(error))
@@ -94,12 +96,12 @@ class Relay:
             if last is not None:
                 await self._send({"type": "http.response.body", "body": last})
         finally:
-            for call in calls:
+            for call in calls.values():
                 call.cancel()
 
-    async def _forward(self, prompt: int, call: grpc.aio.UnaryStreamCall) -> pb.Usage:
-        usage = None
-        async for event in call:
+    async def _forward(self, prompt: int, call: Generation) -> pb.Usage:
+        usage = pb.Usage()
+        while event := await call.read():
             kind = event.WhichOneof("event")
             if kind == "delta":
                 await self._write(self._encoder.delta(prompt, event.delta))
@@ -107,8 +109,6 @@ class Relay:
                 await self._write(self._encoder.echo(prompt, event.echo))
             elif kind == "usage":
                 usage = event.usage
-        if usage is None:
-            raise cut_short()
         return usage
 
     async def _write(self, data: bytes) -> None:
@@ -122,10 +122,3 @@ class Relay:
             await asyncio.sleep(seconds)
             if self._quiet:
                 await self._write(self._encoder.ping)
-
-
-async def _accepted(call: grpc.aio.UnaryStreamCall) -> pb.Accepted:
-    event = await anext(aiter(call), None)
-    if event is None:
-        raise cut_short()
-    return event.accepted

@@ -12,5 +12,6 @@ ROUTES = (
     Route("/detokenize", tokenizer.detokenize, tokenizer.DetokenizeBody),
     Route("/tokenizer_info", tokenizer.describe),
     Route("/health", status.health),
+    Route("/live", status.live),
     Route("/", status.overview),
 )

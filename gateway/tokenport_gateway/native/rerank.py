@@ -25,10 +25,11 @@ class RerankBody(Body, kw_only=True):
 async def rerank(body: RerankBody, context: Context) -> JsonObject:
     """Order documents by their relevance to a query."""
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    response = await context.pool.pick().Rerank(
+    response = await context.pool.call(
+        "Rerank",
         pb.RerankRequest(
             model=body.model, query=body.query, documents=texts, top_n=body.top_n, truncate=bool(body.truncate)
-        )
+        ),
     )
     results = [{"index": result.index, "relevance_score": result.score} for result in response.results]
     if body.return_documents is not False:

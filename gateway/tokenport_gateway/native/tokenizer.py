@@ -42,19 +42,19 @@ async def tokenize(body: TokenizeBody, context: Context) -> JsonObject:
         variables, go_on = template_variables(body.chat_template_kwargs), body.continue_final_message
         chat = conversation(body.messages, body.tools, chat_template_kwargs=variables, continue_final_message=go_on)
         request.chat.CopyFrom(chat)
-    tokens = list((await context.pool.pick().Tokenize(request)).token_ids)
+    tokens = list((await context.pool.call("Tokenize", request)).token_ids)
     return {"tokens": tokens, "count": len(tokens)}
 
 
 async def detokenize(body: DetokenizeBody, context: Context) -> JsonObject:
     """Return the text of token ids."""
-    response = await context.pool.pick().Detokenize(pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+    response = await context.pool.call("Detokenize", pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
     return {"prompt": response.text}
 
 
 async def describe(_: Body, context: Context) -> JsonObject:
     """Describe the default model's tokenizer."""
-    await context.pool.pick().Detokenize(pb.DetokenizeRequest())  # any call loads the model
+    await context.pool.call("Detokenize", pb.DetokenizeRequest())  # any call loads the model
     model = await find_model(context.pool, None)
     names = ("bos_token", "eos_token", "pad_token", "chat_template")
     texts = {name: getattr(model.tokenizer, name) or None for name in names}

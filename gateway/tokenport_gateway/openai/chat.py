@@ -59,7 +59,7 @@ async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
     reply_id = f"chatcmpl-{context.request_id}"
     if body.stream:
         return Streamed([request], _Chunks(reply_id, body))
-    response = await context.pool.pick().Generate(request)
+    response = await context.pool.generate(request)
     return envelope(reply_id, "chat.completion", response.accepted) | {
         "choices": [_whole_choice(choice, scored) for choice in response.choices],
         "usage": usage_json(response.usage),

@@ -35,7 +35,7 @@ async def answer(body: CompletionBody, context: Context) -> JsonObject | Streame
     reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.n or 1, scored=logprobs is not None)
     if body.stream:
         return Streamed(requests, _Chunks(reply_id, body, choices))
-    responses: list[pb.GenerateResponse] = await all_of([context.pool.pick().Generate(each) for each in requests])
+    responses: list[pb.GenerateResponse] = await all_of([context.pool.generate(each) for each in requests])
     return envelope(reply_id, "text_completion", responses[0].accepted) | {
         "choices": [
             choices.write(prompt, _after_echo(response.echo, choice))

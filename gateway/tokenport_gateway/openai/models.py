@@ -2,13 +2,13 @@
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Body, JsonObject
-from tokenport_gateway.core.models import find_model, served_models
+from tokenport_gateway.core.models import find_model
 from tokenport_gateway.core.routes import Context
 
 
 async def list_all(_: Body, context: Context) -> JsonObject:
     """List the served models, the default one first."""
-    return {"object": "list", "data": [_describe(model) for model in await served_models(context.pool)]}
+    return {"object": "list", "data": [_describe(model) for model in await context.pool.models()]}
 
 
 async def look_up(body: Body, context: Context) -> JsonObject:

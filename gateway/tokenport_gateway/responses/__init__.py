@@ -12,7 +12,7 @@ async def answer(body: ResponsesBody, context: Context) -> JsonObject | Streamed
     request, writer = generation(body, context.request_id), ResponseWriter(body, context.request_id)
     if body.stream:
         return Streamed([request], writer)
-    return writer.whole(await context.pool.pick().Generate(request))
+    return writer.whole(await context.pool.generate(request))
 
 
 ROUTES = (Route("/v1/responses", answer, ResponsesBody),)

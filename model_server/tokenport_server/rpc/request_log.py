@@ -16,9 +16,9 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import RequestError, StartupError
-from tokenport_server.rpc.responses import WholeAnswer
 
 log = logging.getLogger(__name__)
 

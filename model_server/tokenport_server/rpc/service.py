@@ -6,6 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.admin import check_admin
@@ -24,7 +25,7 @@ class InferenceService:
 
     @reports_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        whole = responses.WholeAnswer()
+        whole = WholeAnswer()
         await self._generate("Generate", request, whole.write)
         return whole.response()
 

@@ -1,0 +1,66 @@
+"""Offers a call to one replica after another, until one takes it."""
+
+import time
+from collections.abc import Awaitable, Callable, Container, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from tokenport._errors import ModelNotFoundError, TokenportError, UnavailableError
+from tokenport._pool.members import Members, Replica
+from tokenport._pool.options import PoolOptions
+from tokenport._pool.routing import choose, serving
+from tokenport._pool.waiting import Waiting, closed, typed
+
+T = TypeVar("T")
+_MOST_OFFERS = 3
+
+
+def is_lost(error: TokenportError) -> bool:
+    """The replica is at fault. A server that stops cancels what it has not begun, and a proxy resets the stream."""
+    reset = error.reason == "INTERNAL" and "RST_STREAM" in str(error)
+    return isinstance(error, UnavailableError) or error.reason == "CANCELLED" or reset
+
+
+class Dispatcher:
+    def __init__(self, names: Sequence[str], options: PoolOptions, waiting: Waiting) -> None:
+        self.options = options
+        self.waiting = waiting
+        self.members = Members(names, options, waiting)
+
+    def settings(self, deadline: float | None) -> dict[str, Any]:
+        """The keywords of a gRPC call."""
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+        return {"timeout": timeout, "metadata": self.options.metadata()}
+
+    def pick(self, model: str, key: bytes | None, tried: Container[Replica], only_ready: bool) -> Replica | None:
+        """With none ready, another may yet be: its health can lag, and its own refusal says the most."""
+        able = serving(self.members.replicas, model)
+        ready = [replica for replica in able if replica.ready]
+        if not ready and (self.options.mesh or not only_ready):
+            ready = list(able)
+        untried = [replica for replica in ready if replica not in tried]
+        return choose(untried, key) if untried else None
+
+    async def first(self, model: str, key: bytes | None, offer: Callable[[Replica], Awaitable[T]]) -> T:
+        """A request that is invalid or too large is offered only once. Raises TokenportError."""
+        tried: set[Replica] = set()
+        failure: TokenportError | None = None
+        for _ in range(_MOST_OFFERS):
+            if self.members.closed:
+                raise closed()
+            if (replica := self.pick(model, key, tried, only_ready=False)) is None:
+                break
+            if not self.options.mesh:  # a proxy may pick another replica next time
+                tried.add(replica)
+            try:
+                return await offer(replica)
+            except (grpc.RpcError, TokenportError) as caught:
+                error = typed(caught)
+            if isinstance(error, ModelNotFoundError):
+                failure = failure or error
+            elif is_lost(error) or error.reason == "OVERLOADED":
+                failure = error if error.reason == "OVERLOADED" else UnavailableError(str(error), reason="UNAVAILABLE")
+            else:
+                raise error
+        raise failure or UnavailableError("No model server was found at that address.", reason="UNAVAILABLE")

@@ -1,0 +1,111 @@
+"""The calls that a pool offers."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tokenport._errors import TokenportError, UnavailableError
+from tokenport._pool.dispatch import Dispatcher
+from tokenport._pool.generation import Generation
+from tokenport._pool.members import Replica
+from tokenport._pool.options import PoolOptions
+from tokenport._pool.waiting import OnLoop, Waiting, closed
+from tokenport._whole import WholeAnswer
+from tokenport.v1 import inference_pb2 as pb
+
+
+class Pool:
+    """The replicas at some addresses and DNS names, which may start later. Failures raise TokenportError.
+
+    It connects on entering or on its first call. `seconds` limits a whole call, with its retries and resumes.
+    """
+
+    def __init__(
+        self, addresses: Sequence[str], options: PoolOptions | None = None, waiting: Waiting | None = None
+    ) -> None:
+        self._dispatcher = Dispatcher(addresses, options or PoolOptions(), waiting or OnLoop())
+        self._members = self._dispatcher.members
+        self._first_call = threading.Lock()  # taken once, and never given back
+        self._connected = False
+        self._draining = False
+
+    async def __aenter__(self) -> Self:
+        await self._connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Open streams end with UnavailableError."""
+        await self._members.close()
+
+    def drain(self) -> None:
+        """Refuse new calls. The open ones go on, and may still resume."""
+        self._draining = True
+
+    @property
+    def ready(self) -> bool:
+        return not self._draining and any(replica.ready for replica in self._members.replicas)
+
+    async def stream(self, request: pb.GenerateRequest, seconds: float | None = None) -> Generation:
+        """Return once a replica has accepted the request."""
+        generation = Generation(self._dispatcher, request, _deadline(seconds))
+        await self._connect()
+        await generation.start()
+        return generation
+
+    async def generate(self, request: pb.GenerateRequest, seconds: float | None = None) -> pb.GenerateResponse:
+        """The fold of a stream, so that a lost replica does not take the work so far with it."""
+        generation, whole = await self.stream(request, seconds), WholeAnswer()
+        try:
+            await whole.write(pb.GenerateStreamResponse(accepted=generation.accepted))
+            while event := await generation.read():
+                await whole.write(event)
+        finally:
+            generation.cancel()
+        return whole.response()
+
+    async def call(self, method: str, request: Any, seconds: float | None = None) -> Any:
+        """A unary call that names a model and changes nothing, such as Embed."""
+        deadline, waiting = _deadline(seconds), self._dispatcher.waiting
+
+        async def offer(replica: Replica) -> Any:
+            call = waiting.begin(getattr(replica.stub, method), request, **self._dispatcher.settings(deadline))
+            replica.calls.add(call)
+            try:
+                return await waiting.result(call)
+            finally:
+                replica.calls.discard(call)
+                call.cancel()
+
+        await self._connect()
+        return await self._dispatcher.first(request.model, None, offer)
+
+    async def models(self) -> list[pb.Model]:
+        """Every model of every ready replica, the default one first."""
+        await self._connect()
+        replicas = self._members.replicas
+        outcomes = await self._members.ask_for_models([replica for replica in replicas if replica.ready] or replicas)
+        if not (answered := [outcome for outcome in outcomes if isinstance(outcome, Replica)]):
+            nobody = UnavailableError("No model server was found at that address.", reason="UNAVAILABLE")
+            raise next((outcome for outcome in outcomes if isinstance(outcome, TokenportError)), nobody)
+        union: dict[str, pb.Model] = {}
+        for model in (model for replica in answered for model in replica.models):
+            if union.setdefault(model.name, model).state != pb.MODEL_STATE_LOADED == model.state:
+                union[model.name] = model  # only a loaded model is described in full
+        return list(union.values())
+
+    async def _connect(self) -> None:
+        if self._draining or self._members.closed:
+            raise closed()
+        if not self._connected:
+            if self._first_call.acquire(blocking=False):
+                self._members.start()
+            await self._members.settle()
+            self._connected = True
+
+
+def _deadline(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds
