@@ -62,7 +62,6 @@ REFUSED = {
     "nan": (OutputFormat("json_schema", ('{"minimum": NaN}',)), "not valid JSON"),
     "list": (schema([]), "must be a JSON object"),
     "deep": (OutputFormat("json_schema", ('{"items":' * 5000 + "{}" + "}" * 5000,)), "levels deep"),
-    "huge": (schema({"enum": list(range(200_000))}), "the limit is"),
     "type": (schema({"type": "banana"}), "banana"),
     "dangling": (schema({"$ref": "#/$defs/gone"}), "gone"),
     "impossible": (schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
@@ -70,7 +69,6 @@ REFUSED = {
     "endless": (schema(LIST | {"properties": {"next": {"$ref": "#"}}}), "endlessly recursive"),
     "endless array": (schema({"type": "array", "items": {"$ref": "#"}, "minItems": 1}), "endlessly recursive"),
     "overflows the stack": (schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "too large or too deep"),
-    "wide": (schema({"properties": {str(i): True for i in range(30_000)}}), "keys; the limit is"),
     "slow": (schema({"properties": {str(i): True for i in range(14_900)}}), "too (large|big)"),
     "uniqueItems": (
         schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, True),

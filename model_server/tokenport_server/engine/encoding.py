@@ -1,5 +1,6 @@
 """The engine of a model that reads each input once, and gives a vector or a score for it."""
 
+import itertools
 import logging
 from bisect import bisect_right
 from collections import deque
@@ -21,6 +22,7 @@ class Input(Struct, array_like=True, gc=False):
 
 class EncodeRequest(Struct, frozen=True, tag=True):
     inputs: list[Input]  # never empty
+    tenant: bytes = b""
 
 
 class Encoded(Struct, array_like=True, tag=2, gc=False):
@@ -37,6 +39,7 @@ Encode = Callable[[list[Input]], list[bytes | None]]  # None for a result that i
 @dataclass
 class _Job:
     inputs: list[Input]
+    tenant: bytes
     waiting: list[int]  # indices of inputs, shortest first
     served: float  # tokens, counted on from the engine's clock at its arrival
 
@@ -56,7 +59,8 @@ class EncodingEngine:
     """For one thread. A step is a rectangle: inputs of about one length, from any requests.
 
     Requests share the model by tokens. The one that has had least sets that length, so a small request is done
-    in a few steps however much waits before it, and a large one goes on however many small ones come.
+    in a few steps however much waits before it, and a large one goes on however many small ones come. Tenants take
+    turns to go first, so the number of one's requests does not hold up another's.
     """
 
     def __init__(self, encode: Encode, step_tokens: int, step_inputs: int) -> None:
@@ -64,6 +68,7 @@ class EncodingEngine:
         self._step_tokens = step_tokens  # with padding; a longer input gets a step to itself
         self._step_inputs = step_inputs
         self._jobs: dict[int, _Job] = {}
+        self._steps = itertools.count()
         self._clock = 0.0  # the tokens that a request would have had by now, had it always been here
 
     @property
@@ -71,7 +76,7 @@ class EncodingEngine:
         return bool(self._jobs)
 
     def add(self, request_id: int, request: EncodeRequest) -> None:
-        job = self._jobs[request_id] = _Job(request.inputs, [], self._clock)
+        job = self._jobs[request_id] = _Job(request.inputs, request.tenant, [], self._clock)
         job.waiting = sorted(range(len(request.inputs)), key=job.length)
 
     def cancel(self, request_id: int, choice: int | None = None) -> None:
@@ -84,7 +89,13 @@ class EncodingEngine:
 
     def _plan(self) -> list[tuple[int, int]]:
         """The requests and indices of the next step's inputs."""
-        turns = deque(sorted(self._jobs.items(), key=lambda entry: (entry[1].served, len(entry[1].waiting))))
+        tenants = sorted({job.tenant for job in self._jobs.values()})
+        leader = tenants[next(self._steps) % len(tenants)]
+        turns = deque(
+            sorted(
+                self._jobs.items(), key=lambda item: (item[1].tenant != leader, item[1].served, len(item[1].waiting))
+            )
+        )
         first = turns[0][1]
         length = first.length(first.waiting[-1])
         width = max(job.longest_within(length + max(_FREE_PADDING, length // 4)) for _, job in turns)

@@ -12,17 +12,16 @@ from tokenport_server.text.encoder import ServedEncoder, wrong_kind
 from tokenport_server.text.model import ServedModel
 from tokenport_server.text.settings import Range
 
-_MOST_TEXTS = 10_000
 _TOP_N = Range(1, whole=True)
 
 
-async def embed(served: ServedModel, request: pb.EmbedRequest) -> pb.EmbedResponse:
+async def embed(served: ServedModel, request: pb.EmbedRequest, tenant: bytes) -> pb.EmbedResponse:
     model = _require(served, "embedding")
     _check_count(request.inputs, "inputs")
     dimensions = request.dimensions if request.HasField("dimensions") else model.info.output_size
     Range(1, model.info.output_size, whole=True).check("dimensions", dimensions)
     job = await compute(request, lambda: model.read_texts(request.inputs, request.truncate))
-    vectors = await model.encode(job)
+    vectors = await model.encode(EncodeRequest(job.inputs, tenant))
 
     def respond() -> pb.EmbedResponse:
         response = pb.EmbedResponse(model=model.name, usage=_usage(job))
@@ -33,7 +32,7 @@ async def embed(served: ServedModel, request: pb.EmbedRequest) -> pb.EmbedRespon
     return await compute(request, respond)
 
 
-async def rerank(served: ServedModel, request: pb.RerankRequest) -> pb.RerankResponse:
+async def rerank(served: ServedModel, request: pb.RerankRequest, tenant: bytes) -> pb.RerankResponse:
     model = _require(served, "reranking")
     _check_count(request.documents, "documents")
     top_n = request.top_n if request.HasField("top_n") else len(request.documents)
@@ -41,7 +40,7 @@ async def rerank(served: ServedModel, request: pb.RerankRequest) -> pb.RerankRes
     if not request.query:
         raise RequestError("query is empty.", "query")
     job = await compute(request, lambda: model.read_pairs(request.query, request.documents, request.truncate))
-    scores = (await model.encode(job))[:, 0]
+    scores = (await model.encode(EncodeRequest(job.inputs, tenant)))[:, 0]
     best = np.argsort(-scores, kind="stable")[:top_n].tolist()
     results = [pb.RankedDocument(index=index, score=float(scores[index])) for index in best]
     return pb.RerankResponse(model=model.name, results=results, usage=_usage(job))
@@ -54,8 +53,8 @@ def _require(model: ServedModel, kind: str) -> ServedEncoder:
 
 
 def _check_count(texts: Sized, field: str) -> None:
-    if not 1 <= len(texts) <= _MOST_TEXTS:
-        raise RequestError(f"{field} has {len(texts):,} texts; give from 1 to {_MOST_TEXTS:,}.", field)
+    if not texts:
+        raise RequestError(f"{field} has no texts; give at least one.", field)
 
 
 def _usage(job: EncodeRequest) -> pb.Usage:

@@ -9,7 +9,6 @@ from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import Offer, ToolChoice, ToolText, read_offer
 
-_MOST_TOOLS = 1024
 _CHOICES: dict[int, ToolChoice] = {
     pb.TOOL_CHOICE_UNSPECIFIED: "auto",
     pb.TOOL_CHOICE_AUTO: "auto",
@@ -29,8 +28,6 @@ def read_output_format(form: pb.OutputFormat) -> OutputFormat | None:
 def read_tools(chat: pb.Chat) -> Offer | None:
     if chat.tool_choice not in _CHOICES:
         raise RequestError("chat.tool_choice must be auto, none, required or named.", "chat.tool_choice")
-    if len(chat.tools) > _MOST_TOOLS:
-        raise RequestError(f"chat.tools has {len(chat.tools):,} tools; the limit is {_MOST_TOOLS:,}.", "chat.tools")
     texts = [ToolText(tool.name, tool.description, tool.parameters, tool.strict) for tool in chat.tools]
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     return read_offer(texts, _CHOICES[chat.tool_choice], chat.tool_name, parallel)
@@ -48,5 +45,4 @@ def read_calls(message: pb.Message, path: str) -> tuple[Call, ...]:
 def read_variables(chat: pb.Chat) -> dict[str, Any]:
     if not chat.chat_template_kwargs:
         return {}
-    schemas.check_size([chat.chat_template_kwargs], "chat.chat_template_kwargs")
     return schemas.read_object(chat.chat_template_kwargs, "chat.chat_template_kwargs")

@@ -66,6 +66,7 @@ class Record:
         response = _fields(self.response or self._answer.response())
         accepted, choices = response.get("accepted", {}), response.get("choices", [])
         asked_model, asked_id = request.pop("model", ""), request.pop("request_id", "")
+        request.pop("tenant", None)  # a digest of a key
         parameters = {
             name: value for name, value in request.items() if name in _PARAMETERS or isinstance(value, int | float)
         }

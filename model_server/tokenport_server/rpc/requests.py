@@ -1,4 +1,4 @@
-"""Protobuf requests to validated ones. What depends on the model is checked by the model."""
+"""Protobuf requests to validated ones. Their sizes have been checked, and the model checks the rest."""
 
 import secrets
 import uuid
@@ -9,14 +9,9 @@ from tokenport_server.rpc import formats
 from tokenport_server.text.request import Chat, Message, Prompt, Request, Role
 from tokenport_server.text.settings import RULES, Range
 
-_CHOICES = Range(1, 128, whole=True)
 _LOGPROBS = Range(0, 20, whole=True)
 _TOKEN_COUNT = Range(0, whole=True)
 _BIAS = Range(-100, 100)
-_MOST_MESSAGES = 65_536
-_MOST_STOPS = 256
-_LONGEST_STOP = 1024
-_LONGEST_NAME = 256
 
 _ROLES: dict[int, Role] = {
     pb.ROLE_SYSTEM: "system",
@@ -26,12 +21,10 @@ _ROLES: dict[int, Role] = {
 }
 
 
-def read_generate(request: pb.GenerateRequest) -> Request:
+def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
     settings = {name: getattr(request, name) for name in RULES if request.HasField(name)}  # type: ignore[arg-type]
     for name, value in settings.items():
         RULES[name].check(name, value)
-    n = request.n if request.HasField("n") else 1
-    _CHOICES.check("n", n)
     _LOGPROBS.check("logprobs", request.logprobs)
     _TOKEN_COUNT.check("min_tokens", request.min_tokens)
     _TOKEN_COUNT.check("thinking_budget", request.thinking_budget)
@@ -45,15 +38,14 @@ def read_generate(request: pb.GenerateRequest) -> Request:
         raise RequestError(
             f"min_tokens is {request.min_tokens}, above max_tokens ({request.max_tokens}).", "min_tokens"
         )
-    _limit("stop", len(request.stop), _MOST_STOPS, "strings")
-    _limit("stop", max(map(len, request.stop), default=0), _LONGEST_STOP, "characters in one string")
-    _limit("request_id", len(request.request_id), _LONGEST_NAME, "characters")
     return Request(
         id=request.request_id or uuid.uuid4().hex,
         prompt=_read_prompt(request),
         seed=request.seed if request.HasField("seed") else secrets.randbits(53),  # survives JSON's doubles
+        tenant=tenant,
+        priority=request.priority,
         settings=settings,
-        n=n,
+        n=request.n or 1,
         min_tokens=request.min_tokens,
         stop=tuple(request.stop),
         stop_token_ids=frozenset(request.stop_token_ids),
@@ -82,7 +74,6 @@ def _read_prompt(request: pb.GenerateRequest) -> Prompt:
 def _read_chat(chat: pb.Chat) -> Chat:
     if not chat.messages:
         raise RequestError("A chat needs at least one message.", "chat.messages")
-    _limit("chat.messages", len(chat.messages), _MOST_MESSAGES, "messages")
     messages = tuple(_read_message(message, f"chat.messages[{at}].") for at, message in enumerate(chat.messages))
     return Chat(messages, chat.continue_final_message, formats.read_tools(chat), formats.read_variables(chat))
 
@@ -92,12 +83,6 @@ def _read_message(message: pb.Message, path: str) -> Message:
         raise RequestError(f"{path}role must be one of {', '.join(_ROLES.values())}.", f"{path}role")
     if not all(part.HasField("text") for part in message.content):
         raise RequestError(f"{path}content has a part that is not text.", f"{path}content", Reason.UNSUPPORTED)
-    _limit(f"{path}name", len(message.name), _LONGEST_NAME, "characters")
     text = "\n".join(part.text for part in message.content)
     calls = formats.read_calls(message, path)
     return Message(_ROLES[message.role], text, message.name, message.reasoning, calls, message.tool_call_id)
-
-
-def _limit(field: str, count: int, most: int, unit: str) -> None:
-    if count > most:
-        raise RequestError(f"{field} has {count:,} {unit}; the limit is {most:,}.", field)

@@ -1,51 +1,74 @@
-"""The gRPC server: its port, health and reflection."""
+"""The gRPC server: its ports, health and reflection."""
 
 import asyncio
+from collections.abc import Sequence
+from functools import partial
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tokenport._keys import Keys
 from tokenport.v1 import inference_pb2, inference_pb2_grpc
 from tokenport_server.errors import StartupError
+from tokenport_server.limits import RequestLimits
+from tokenport_server.rpc.access import KeyCheck
+from tokenport_server.rpc.admission import Admission
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.service import InferenceService
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second server shares the port without a word
-    ("grpc.max_receive_message_length", 64 * 2**20),
-)
+_OWN_PORT = ("grpc.so_reuseport", 0)  # or a second server shares the port without a word
 _GRACE_SECONDS = 1
 
 
 class RpcServer:
-    """Answers from `start` on. Its health is the catalog's."""
+    """Answers from `start` on, on one port or several. Its health is the catalog's."""
 
-    def __init__(self, catalog: Catalog, admin_key: str | None = None, request_log: RequestLog | None = None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        admin_key: str | None = None,
+        request_log: RequestLog | None = None,
+        limits: RequestLimits | None = None,
+    ) -> None:
         self._catalog = catalog
+        self._admin_key = admin_key
+        self._limits = limits = limits or RequestLimits()
+        self._service = partial(InferenceService, catalog, admin_key, request_log, limits, Admission(limits.max_queue))
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS)
-        service = InferenceService(catalog, admin_key, request_log)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        self._servers: list[grpc.aio.Server] = []  # one for each port, since keys are checked for a whole server
 
-    async def start(self, address: str) -> int:
+    async def start(self, address: str, api_keys: Sequence[str] = (), tls: grpc.ServerCredentials | None = None) -> int:
         """Listen on HOST:PORT, and return the port, which the system picks if it is 0."""
-        try:
-            port = self._server.add_insecure_port(address)
-        except RuntimeError as error:
-            raise StartupError(f"Cannot listen for gRPC on {address}. Choose another address.") from error
-        await self._report_health()
-        await self._server.start()
-        self._reporter = asyncio.create_task(self._follow_health())
-        return port
+        keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
+        options = (_OWN_PORT, ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1)))
+        server = grpc.aio.server(options=options, interceptors=[KeyCheck(keys)] if keys else None)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(keys), server)
+        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        return await self._listen(server, address, tls)
+
+    async def start_health(self, address: str) -> int:
+        """Serve nothing but health, without TLS, for probes that cannot use it."""
+        return await self._listen(grpc.aio.server(options=(_OWN_PORT,)), address, None)
 
     async def stop(self) -> None:
-        await self._server.stop(_GRACE_SECONDS)
+        await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
         self._reporter.cancel()
+
+    async def _listen(self, server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> int:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        try:
+            port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(f"Cannot listen for gRPC on {address}. Choose another address.") from error
+        if not self._servers:
+            await self._report_health()
+            self._reporter = asyncio.create_task(self._follow_health())
+        self._servers.append(server)
+        await server.start()
+        return port
 
     async def _follow_health(self) -> None:
         while await self._catalog.serving_changed.wait():

@@ -1,63 +1,89 @@
 """The calls of InferenceService."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext
 from typing import Any
 
 from google.protobuf.message import Message
 
+from tokenport._keys import Keys
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
+from tokenport_server.errors import Reason, RequestError
+from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
+from tokenport_server.rpc.access import tenant_of
 from tokenport_server.rpc.admin import check_admin
+from tokenport_server.rpc.admission import Admission, Place
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.offload import compute
 from tokenport_server.rpc.request_log import Record, RequestLog, Write
+from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.rpc.status import Context, reports_errors
 from tokenport_server.text.model import ServedModel
 
 
 class InferenceService:
-    def __init__(self, catalog: Catalog, admin_key: str | None, request_log: RequestLog | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        admin_key: str | None,
+        request_log: RequestLog | None,
+        limits: RequestLimits,
+        admission: Admission,
+        keys: Keys,
+    ) -> None:
         self._catalog = catalog
         self._admin_key = admin_key
         self._request_log = request_log
+        self._limits = limits
+        self._admission = admission
+        self._keys = keys
 
     @reports_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         whole = WholeAnswer()
-        await self._generate("Generate", request, whole.write)
+        await self._generate("Generate", request, context, whole.write)
         return whole.response()
 
     @reports_errors
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        await self._generate("GenerateStream", request, context.write)
+        async def write(event: pb.GenerateStreamResponse) -> None:
+            try:
+                async with asyncio.timeout(self._limits.stall_seconds):  # it waits only while the buffers are full
+                    await context.write(event)
+            except TimeoutError:
+                message = f"The stream was not read for {self._limits.stall_seconds} seconds, so it has been cut off."
+                raise RequestError(message, reason=Reason.READER_STALLED) from None
+
+        await self._generate("GenerateStream", request, context, write)
 
     @reports_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        async with self._using("Tokenize", request) as (model, _):
+        async with self._using("Tokenize", request, context) as (model, _, _):
             ids = await compute(request, lambda: model.tokenize(requests.read_text(request), special))
         return pb.TokenizeResponse(token_ids=ids)
 
     @reports_errors
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._using("Detokenize", request) as (model, _):
+        async with self._using("Detokenize", request, context) as (model, _, _):
             text = await compute(request, lambda: model.detokenize(list(request.token_ids)))
         return pb.DetokenizeResponse(text=text)
 
     @reports_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with self._using("Embed", request) as (model, record):
-            response = await encoding.embed(model, request)
+        async with self._using("Embed", request, context) as (model, record, place):
+            response = await encoding.embed(model, request, place.tenant)
             if record:  # without the vectors, which would swamp a log
                 record.response = pb.EmbedResponse(model=response.model, usage=response.usage)
         return response
 
     @reports_errors
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        async with self._using("Rerank", request) as (model, record):
-            response = await encoding.rerank(model, request)
+        async with self._using("Rerank", request, context) as (model, record, place):
+            response = await encoding.rerank(model, request, place.tenant)
             if record:
                 record.response = response
         return response
@@ -82,9 +108,9 @@ class InferenceService:
             check_admin(context, self._admin_key)
             return pb.UnloadModelResponse(model=responses.listed(await self._catalog.unload(request.model)))
 
-    async def _generate(self, call: str, request: pb.GenerateRequest, write: Write) -> None:
-        async with self._using(call, request) as (model, record):
-            job = await compute(request, lambda: model.prepare(requests.read_generate(request)))
+    async def _generate(self, call: str, request: pb.GenerateRequest, context: Context, write: Write) -> None:
+        async with self._using(call, request, context) as (model, record, place):
+            job = await compute(request, lambda: model.prepare(requests.read_generate(request, place.tenant)))
             await model.try_grammar(job)
             if record:
                 write = record.follow(write, model.tokenizer.decode, job.tokens.grammar)
@@ -92,15 +118,20 @@ class InferenceService:
             with closing(model.generate(job)) as generation:
                 await write(responses.accepted(job, model))
                 async for events in generation:
+                    place.leave()
                     for event in events:
                         await write(responses.stream_event(event, model.tokenizer))
 
     @asynccontextmanager
-    async def _using(self, call: str, request: Any) -> AsyncIterator[tuple[ServedModel, Record | None]]:
-        """Hold the model that a request names, and log the call if there is a log."""
-        with self._logged(call, request) as record:
+    async def _using(
+        self, call: str, request: Any, context: Context
+    ) -> AsyncIterator[tuple[ServedModel, Record | None, Place]]:
+        """Hold a place in the queue and the model that a request names, and log the call if there is a log."""
+        tenant = tenant_of(self._keys, context, getattr(request, "tenant", ""))
+        with self._logged(call, request) as record, self._admission.place(tenant) as place:
+            await compute(request, lambda: check_sizes(request, self._limits))
             async with self._catalog.use(request.model) as model:
-                yield model, record
+                yield model, record, place
 
     def _logged(self, call: str, request: Message) -> AbstractContextManager[Record | None]:
         return self._request_log.record(call, request) if self._request_log else nullcontext()

@@ -24,6 +24,8 @@ _CODES = {
     Reason.MODEL_LOAD_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.ADMIN_OFF: grpc.StatusCode.PERMISSION_DENIED,
     Reason.INVALID_KEY: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.READER_STALLED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }
@@ -47,10 +49,14 @@ def reports_errors(
         except Exception:
             log.exception("%s failed", handler.__name__)
             failure = RequestError("The server failed on this request; its log says why.", reason=Reason.INTERNAL)
-        status = rpc_status.to_status(_status(failure))
-        return await context.abort(status.code, status.details, status.trailing_metadata)
+        return await abort(context, failure)
 
     return guarded
+
+
+async def abort(context: Context, error: RequestError) -> Any:
+    status = rpc_status.to_status(_status(error))
+    return await context.abort(status.code, status.details, status.trailing_metadata)
 
 
 def _status(error: RequestError) -> status_pb2.Status:

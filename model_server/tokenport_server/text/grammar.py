@@ -47,7 +47,6 @@ def build_grammar(
 
 def _formed(lark: Lark, form: OutputFormat) -> str:
     field = f"output_format.{form.kind}"
-    schemas.check_size(form.values, field)
     if form.kind == "choices":
         if not form.values:
             raise RequestError("Give at least one choice.", field)

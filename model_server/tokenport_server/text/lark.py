@@ -8,11 +8,12 @@ from llguidance import regex_to_lark
 
 from tokenport_server.errors import RequestError
 from tokenport_server.text.markers import Markers, Pattern
-from tokenport_server.text.schemas import MAX_CHARACTERS, Schema, Source, with_options
+from tokenport_server.text.schemas import Schema, Source, with_options
 
 ANY_TEXT = "(?s:.*)"  # which leaves control tokens out
 
 # Forcing would spell out all that a grammar leaves no choice in, within one step: seconds, for /(a{9999}){9999}/.
+_MOST_CHARACTERS = 1_500_000
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
@@ -89,7 +90,7 @@ class Lark:
     def _grow(self, text: str) -> None:
         """A tool format may repeat what its schemas share, so small schemas can make a vast grammar."""
         self._characters += len(text)
-        if self._characters > 3 * MAX_CHARACTERS:
+        if self._characters > _MOST_CHARACTERS:
             raise RequestError("The tools' grammar is too large. Offer fewer tools, or simpler ones.", "chat.tools")
 
     def _subgrammar(self, field: str, **content: Any) -> str:

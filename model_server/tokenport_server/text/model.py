@@ -110,6 +110,8 @@ class ServedModel:
             sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
             choices={index: [] for index in range(request.n)},
             stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | end_tokens,
+            cache_salt=request.tenant,
+            priority=request.priority,
             logprobs=request.logprobs,
             score_prompt=request.echo and request.logprobs is not None,
             adapter=self.adapter,

@@ -39,6 +39,8 @@ class Request:
     id: str
     prompt: Prompt
     seed: int
+    tenant: bytes = b""
+    priority: int = 0
     settings: Mapping[str, float] = field(default_factory=dict)  # those of `settings.RULES` that the caller gave
     n: int = 1
     min_tokens: int = 0

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -12,8 +12,6 @@ from tokenport_server.text.recursion import Production, endless
 
 Schema = dict[str, Any]
 
-MAX_CHARACTERS = 500_000  # for an output format, and for all tools together
-MAX_KEYS = 15_000  # likewise
 MAX_DEPTH = 100
 # What may come between two JSON tokens. It is bounded, or small models would emit it until `max_tokens`.
 WHITESPACE = r"(?: |\n[ \t]{0,20})"
@@ -30,15 +28,6 @@ class Source:
 
     field: str
     strict: bool = False
-
-
-def check_size(texts: Sequence[str], field: str) -> None:
-    """Comes before parsing, so it counts what looks like the end of a key."""
-    characters, keys = sum(map(len, texts)) + len(texts), sum(text.count('":') for text in texts)
-    if characters > MAX_CHARACTERS:
-        raise RequestError(f"`{field}` has {characters:,} characters; the limit is {MAX_CHARACTERS:,}.", field)
-    if keys > MAX_KEYS:
-        raise RequestError(f"`{field}` has about {keys:,} keys; the limit is {MAX_KEYS:,}.", field)
 
 
 def read_object(text: str, field: str) -> dict[str, Any]:

@@ -46,7 +46,6 @@ def read_offer(
     """None if there are no tools."""
     if name and choice != "named":
         raise RequestError("`tool_name` needs TOOL_CHOICE_NAMED.", "chat.tool_choice")
-    schemas.check_size([text.name + text.description + text.parameters for text in texts], "chat.tools")
     tools: dict[str, Tool] = {}
     for index, text in enumerate(texts):
         if text.name in tools:
