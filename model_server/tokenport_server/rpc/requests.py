@@ -7,6 +7,7 @@ from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.rpc import formats
 from tokenport_server.text.request import Chat, Message, Prompt, Request, Role
+from tokenport_server.text.resume import Made, Resume
 from tokenport_server.text.settings import RULES, Range
 
 _LOGPROBS = Range(0, 20, whole=True)
@@ -56,6 +57,7 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
         suffix=request.suffix,
         output_format=formats.read_output_format(request.output_format),
         thinking_budget=request.thinking_budget if request.HasField("thinking_budget") else None,
+        resume=_read_resume(request.resume, request.n or 1) if request.HasField("resume") else None,
     )
 
 
@@ -65,6 +67,14 @@ def read_text(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
     if request.HasField("prompt"):
         return request.prompt
     raise RequestError("The request has neither a prompt nor a chat.", "prompt")
+
+
+def _read_resume(resume: pb.Resume, n: int) -> Resume:
+    if len(resume.choices) != n:
+        raise RequestError(f"resume.choices has {len(resume.choices):,} entries; n is {n}.", "resume.choices")
+    choices = tuple(Made(list(choice.token_ids), choice.finished) for choice in resume.choices)
+    prompt = list(resume.prompt_token_ids)
+    return Resume(fingerprint=resume.fingerprint, prompt=prompt, choices=choices, echoed=resume.echoed)
 
 
 def _read_prompt(request: pb.GenerateRequest) -> Prompt:

@@ -22,6 +22,7 @@ _CODES = {
     Reason.CONTEXT_LENGTH_EXCEEDED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     Reason.MODEL_LOAD_FAILED: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.FINGERPRINT_MISMATCH: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.ADMIN_OFF: grpc.StatusCode.PERMISSION_DENIED,
     Reason.INVALID_KEY: grpc.StatusCode.UNAUTHENTICATED,
     Reason.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,

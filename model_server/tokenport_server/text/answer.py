@@ -1,6 +1,7 @@
 """The fold from an engine's token events to the events of an answer. No I/O happens here."""
 
 import logging
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,7 @@ from tokenport_server.text.detokenizer import Detokenizer
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.parts import Parts, Shape
 from tokenport_server.text.request import Chat, Request
+from tokenport_server.text.resume import Resume, refusal
 from tokenport_server.text.stops import StopMatcher
 from tokenport_server.text.tokenizer import Tokenizer
 
@@ -112,6 +114,8 @@ class Answer:
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._usage = Usage(prompt_tokens=len(prompt))
+        self._owes_echo = request.echo
+        self.done = False  # the usage has been given
         new_turn = isinstance(request.prompt, Chat) and not request.prompt.continue_final_message
         # A prompt of token ids can end inside a character, which the answer then completes.
         _, pending = self._read_back(prompt[-3:])
@@ -127,8 +131,21 @@ class Answer:
         }
 
     @property
-    def done(self) -> bool:
-        return not self._open
+    def needs_tokens(self) -> bool:
+        return bool(self._open)
+
+    def replay(self, resume: Resume, stop_tokens: Container[int]) -> None:
+        """Come to where another replica left off, and say nothing of the way there."""
+        self._owes_echo &= not resume.echoed
+        for index, made in enumerate(resume.choices):
+            for token in made.tokens:
+                if index not in self._open:
+                    raise refusal(index, "goes on past a stop")
+                self._extend(Delta(index), TokenMade(index, token, finish="stop" if token in stop_tokens else None))
+            if index not in self._open and not made.finished:
+                raise refusal(index, "ends with a stop, but is not marked as finished")
+            if index in self._open and made.finished:
+                self._extend(Delta(index), TokenMade(index, None, finish="length"))
 
     def fold(self, events: list[TokenEvent]) -> list[AnswerEvent]:
         """At most one delta for each choice, however many of its tokens came. The usage ends the answer."""
@@ -137,13 +154,14 @@ class Answer:
         for event in events:
             if isinstance(event, PromptRead):
                 self._usage.cached_tokens = event.cached_tokens
-                if self._request.echo:
+                if self._owes_echo:
                     echoes.append(self._echo(event))
             elif event.choice in self._open:  # the engine can run past a stop string
                 if event.choice not in deltas:
                     deltas[event.choice] = Delta(event.choice)
                 self._extend(deltas[event.choice], event)
-        return [*echoes, *deltas.values()] if self._open else [*echoes, *deltas.values(), self._usage]
+        self.done = not self._open
+        return [*echoes, *deltas.values(), self._usage] if self.done else [*echoes, *deltas.values()]
 
     def _extend(self, delta: Delta, event: TokenMade) -> None:
         if event.finish == "error":

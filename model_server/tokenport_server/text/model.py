@@ -15,6 +15,7 @@ from tokenport_server.text.infill import Infill
 from tokenport_server.text.lark import Grammar
 from tokenport_server.text.parts import Shape
 from tokenport_server.text.request import Chat, Prompt, Request
+from tokenport_server.text.resume import Resume
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
 from tokenport_server.text.trial import Trials
@@ -47,7 +48,7 @@ class Generation:
     async def __anext__(self) -> list[AnswerEvent]:
         if self._answer.done:
             raise StopAsyncIteration
-        events = self._answer.fold(await self._stream.read())
+        events = self._answer.fold(await self._stream.read() if self._answer.needs_tokens else [])
         for event in events:
             if isinstance(event, Delta) and event.finish in ("stop", "tool_calls"):
                 self._stream.stop(event.index)  # the engine knows nothing of stop strings
@@ -89,7 +90,8 @@ class ServedModel:
         """Tokenize the prompt, fill in the defaults, and refuse what this model cannot take."""
         _check_ids(request.stop_token_ids, self.vocab_size, "stop_token_ids")
         _check_ids(request.logit_bias, self.vocab_size, "logit_bias")
-        prompt = self._prompt_ids(request)
+        resume = request.resume
+        prompt = self._resumed_prompt(resume) if resume else self._prompt_ids(request)
 
         settings: dict[str, Any] = {**self.defaults, **request.settings}
         is_chat = isinstance(request.prompt, Chat)
@@ -108,19 +110,23 @@ class ServedModel:
             max_tokens=max_tokens,
             min_tokens=min(request.min_tokens, max_tokens),
             sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
-            choices={index: [] for index in range(request.n)},
+            choices=resume.open_choices() if resume else {index: [] for index in range(request.n)},
             stop_tokens=request.stop_token_ids if request.ignore_eos else request.stop_token_ids | end_tokens,
             cache_salt=request.tenant,
             priority=request.priority,
             logprobs=request.logprobs,
-            score_prompt=request.echo and request.logprobs is not None,
+            score_prompt=request.echo and request.logprobs is not None and not (resume and resume.echoed),
             adapter=self.adapter,
             grammar=grammar.text if grammar else "",
             json_schema=shape.bare_schema,
             thought_budget=shape.budget(request.thinking_budget, self.tokenizer),
         )
         end_strings = self.template.end_strings if is_chat and not (request.ignore_eos or shape.form) else ()
-        return Job(request, tokens, Answer(request, prompt, self.tokenizer, end_strings, shape), grammar)
+        answer = Answer(request, prompt, self.tokenizer, end_strings, shape)
+        if resume:
+            resume.check_request(request.echo, max_tokens)
+            answer.replay(resume, tokens.stop_tokens)
+        return Job(request, tokens, answer, grammar)
 
     async def try_grammar(self, job: Job) -> None:
         """Refuse a job whose grammar the engine could not compile."""
@@ -152,6 +158,16 @@ class ServedModel:
             thought = thought.after(self.tokenizer.decode(prompt[-24:]), chat.continue_final_message)
         tools = (template.tools.form, chat.offer) if chat.offer else None
         return Shape(template.markers, request.output_format, tools, thought)
+
+    def _resumed_prompt(self, resume: Resume) -> list[int]:
+        resume.check_model(self.fingerprint)
+        name, context = "resume.prompt_token_ids", self.info.context_length
+        if not 0 < len(resume.prompt) <= context:
+            raise RequestError(f"{name} has {len(resume.prompt):,} tokens; this model takes 1 to {context:,}.", name)
+        _check_ids(resume.prompt, self.vocab_size, name)
+        for index, made in enumerate(resume.choices):
+            _check_ids(made.tokens, self.vocab_size, f"resume.choices[{index}]")
+        return resume.prompt
 
     def _prompt_ids(self, request: Request) -> list[int]:
         prompt, context = request.prompt, self.info.context_length

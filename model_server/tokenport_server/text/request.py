@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenport_server.text.grammar import OutputFormat
+from tokenport_server.text.resume import Resume
 from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import Offer
 
@@ -53,3 +54,4 @@ class Request:
     suffix: str = ""  # with a prompt of text
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
+    resume: Resume | None = None
