@@ -152,7 +152,7 @@ class LlamaBackend:
 
     def _obey(self, command: Add | Cancel) -> None:
         match command:
-            case Add(request_id, request):
+            case Add(request_id, TokenRequest() as request):
                 self._unread.add(request_id)
                 runs = {index: asyncio.create_task(self._run(request_id, request, index)) for index in request.choices}
                 self._choices[request_id] = runs
