@@ -65,7 +65,7 @@ def load(folder, **engine):
 
 
 def vectors(model, texts=TEXTS, **fields):
-    response = asyncio.run(embed(model, pb.EmbedRequest(inputs=texts, truncate=True, **fields)))
+    response = asyncio.run(embed(model, pb.EmbedRequest(inputs=texts, truncate=True, **fields), tenant=b""))
     return np.array([embedding.values for embedding in response.embeddings])
 
 
@@ -167,7 +167,9 @@ def test_scores_and_cuts_are_those_of_a_cross_encoder(tmp_path, kind):
     model = load(tmp_path)
     documents = [TEXTS[-1][:size] for size in (1, 5, 14, 15, 16, 20, 21, 60)]
     for query in ("Tide?", "Is the tide low now?", TEXTS[-1][::-1]):
-        response = asyncio.run(rerank(model, pb.RerankRequest(query=query, documents=documents, truncate=True)))
+        response = asyncio.run(
+            rerank(model, pb.RerankRequest(query=query, documents=documents, truncate=True), tenant=b"")
+        )
         scores = [result.score for result in sorted(response.results, key=lambda result: result.index)]
         np.testing.assert_allclose(scores, reference.predict([(query, text) for text in documents]), atol=2e-4)
 
