@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -48,14 +48,20 @@ class Site:
     log_content: bool
 
 
-def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Site) -> NoReturn:
-    """Serve as this process's one job, until a signal."""
+def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Site, grace_seconds: float) -> NoReturn:
+    """Serve as this process's one job, until a signal. SIGTERM first lets the open calls finish."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tokenport_server").setLevel(logging.INFO)
     loaders = {options.name: partial(load_model, options, ProcessBackend) for options in models}
     loop, stopping = new_event_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopping.set))
+
+    async def drain() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(catalog.drain(), grace_seconds)
+        stopping.set()
+
+    signal.signal(signal.SIGTERM, lambda *_: asyncio.run_coroutine_threadsafe(drain(), loop))
 
     def announce(model: ServedModel | None, grpc: Address, http: Address | None) -> None:
         click.echo(banner(model or list(loaders), grpc, http))

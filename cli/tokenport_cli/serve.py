@@ -91,6 +91,13 @@ _running_flags = stacked(
 
 # These say how to read a model's files, so they mean nothing for one that is already in memory.
 _loading_flags = stacked(
+    option(
+        "--stall-timeout",
+        type=click.FloatRange(min=0, min_open=True),
+        default=60,
+        metavar="SECONDS",
+        help="Kill and restart an engine that takes longer than this over one step.",
+    ),
     option("--revision", help="A branch, tag or commit on the hub."),
     option("--base", metavar="MODEL", help="The base of a PEFT adapter.", show_default="the one that it names"),
     option(
@@ -182,6 +189,13 @@ _server_flags = stacked(
     ),
     admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
     option("--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, kept 30 days."),
+    option(
+        "--grace-period",
+        type=click.FloatRange(min=0),
+        default=25,
+        metavar="SECONDS",
+        help="How long open calls get to finish after SIGTERM. The rest then move to another replica.",
+    ),
     option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
 )
 
@@ -194,7 +208,9 @@ def running_flags() -> list[click.Parameter]:
     return click.command()(_running_flags(lambda: None)).params
 
 
-def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, **given: Any) -> None:
+def _run(
+    config: Path | None, max_loaded: int | None, idle_unload: int | None, grace_period: float, **given: Any
+) -> None:
     from tokenport_cli.running import Site, run
     from tokenport_server.rpc.residency import Limits
 
@@ -211,7 +227,7 @@ def _run(config: Path | None, max_loaded: int | None, idle_unload: int | None, *
         except ValueError as error:
             raise click.ClickException(f"{config}: {error}") from None
     models = [model_options(**shared | table) for table in tables]
-    run(models, Limits(max_loaded, idle_unload), preload=config is None, site=Site(**given))
+    run(models, Limits(max_loaded, idle_unload), preload=config is None, grace_seconds=grace_period, site=Site(**given))
 
 
 @click.command()

@@ -22,6 +22,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     max_sequences: int | None = None  # in one step
     step_tokens: int | None = None  # one step's token budget
     threads: int | None = None
+    stall_timeout: float = 60.0  # the most seconds for one step
     tensor_parallel: int = 1  # ranks
     runner: Way | None = None  # the first way to try; a model may still fall back from it
     attn_implementation: str | None = None  # one of transformers'; it selects the per-sequence way

@@ -55,13 +55,14 @@ class Catalog:
         self._residency.slots[next(iter(loaders))].owed = self._starting = preload
         self._created = int(time.time())
         self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._closed = self._draining = False
+        self._drained = asyncio.Event()
         self._was_serving = self.serving
         self.serving_changed = asyncio.Event()
 
     @property
     def serving(self) -> bool:
-        return not self._closed and not all(slot.owed for slot in self._residency.slots.values())
+        return not self._draining and not all(slot.owed for slot in self._residency.slots.values())
 
     async def start(self) -> ServedModel | None:
         """Returns the preloaded model, if there is to be one. Raises StartupError."""
@@ -79,8 +80,14 @@ class Catalog:
         finally:
             self._starting = False
 
+    async def drain(self) -> None:
+        """Refuse new requests, and return once the open ones have ended."""
+        self._draining = True
+        self._advance()
+        await self._drained.wait()
+
     async def close(self) -> None:
-        self._closed = True
+        self._closed = self._draining = True
         self._advance()
         lives = [entry.life for entry in self._entries.values() if entry.life]
         for life in lives:
@@ -98,7 +105,7 @@ class Catalog:
         entry = self._find(name)
         slot = self._residency.slots[entry.name]
         if not self.serving:
-            raise _unavailable("The server is shutting down." if self._closed else "The model is loading.")
+            raise _unavailable("The server is shutting down." if self._draining else "The model is loading.")
         if slot.state is State.FAILED and time.monotonic() < slot.retry_at:
             raise _load_failure(entry)
         async with self._hold(entry) as model:
@@ -189,11 +196,16 @@ class Catalog:
             entry.waiters.pop(turn, None)
             self._advance()
 
+    def _in_use(self) -> bool:
+        return any(entry.waiters or self._residency.slots[name].open for name, entry in self._entries.items())
+
     def _advance(self) -> None:
         """Called after anything has happened."""
         if self.serving != self._was_serving:
             self._was_serving = self.serving
             self.serving_changed.set()
+        if self._draining and (self._starting or not self._in_use()):
+            self._drained.set()
         if self._timer:
             self._timer.cancel()
         if self._closed:
@@ -243,6 +255,9 @@ class Catalog:
                 ending.cancel()
             entry.model, self._residency.slots[entry.name].state = None, State.UNLOADING
             self._loras.forget(entry.name)
+            if not (entry.leave.is_set() or self._closed):  # killing an engine that hangs in a driver can take long
+                self._residency.slots[entry.name].owed = True
+                self._advance()
             await model.backend.close()
         if entry.leave.is_set():
             log.info("Unloaded %s.", entry.name)

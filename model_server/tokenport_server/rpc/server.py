@@ -20,6 +20,9 @@ from tokenport_server.rpc.service import InferenceService
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _OWN_PORT = ("grpc.so_reuseport", 0)  # or a second server shares the port without a word
+# Callers find a frozen server by pinging it. By default gRPC hangs up on one that pings through a long quiet call.
+_ANY_PINGS = (("grpc.keepalive_permit_without_calls", 1), ("grpc.http2.max_ping_strikes", 0))
+_LIVENESS = "liveness"  # a health service that is SERVING for as long as the event loop answers
 _GRACE_SECONDS = 1
 
 
@@ -43,7 +46,8 @@ class RpcServer:
     async def start(self, address: str, api_keys: Sequence[str] = (), tls: grpc.ServerCredentials | None = None) -> int:
         """Listen on HOST:PORT, and return the port, which the system picks if it is 0."""
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
-        options = (_OWN_PORT, ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1)))
+        largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
+        options = (_OWN_PORT, largest, *_ANY_PINGS)
         server = grpc.aio.server(options=options, interceptors=[KeyCheck(keys)] if keys else None)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(keys), server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -64,6 +68,7 @@ class RpcServer:
         except RuntimeError as error:
             raise StartupError(f"Cannot listen for gRPC on {address}. Choose another address.") from error
         if not self._servers:
+            await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
             await self._report_health()
             self._reporter = asyncio.create_task(self._follow_health())
         self._servers.append(server)

@@ -128,7 +128,8 @@ class InferenceService:
     ) -> AsyncIterator[tuple[ServedModel, Record | None, Place]]:
         """Hold a place in the queue and the model that a request names, and log the call if there is a log."""
         tenant = tenant_of(self._keys, context, getattr(request, "tenant", ""))
-        with self._logged(call, request) as record, self._admission.place(tenant) as place:
+        resumed = isinstance(request, pb.GenerateRequest) and request.HasField("resume")
+        with self._logged(call, request) as record, self._admission.place(tenant, resumed) as place:
             await compute(request, lambda: check_sizes(request, self._limits))
             async with self._catalog.use(request.model) as model:
                 yield model, record, place
