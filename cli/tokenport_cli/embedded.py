@@ -21,6 +21,8 @@ from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.residency import Limits
 from tokenport_server.text.model import ServedModel
 
+_START_SECONDS = 2  # for another thread that is about to call `start`
+
 
 class Server:
     """Serves a loaded model over HTTP and gRPC, as `tokenport serve` does, and gives it back unchanged.
@@ -36,6 +38,7 @@ class Server:
         if self._options.engine.runner == "fused" and not fused:
             raise ValueError("The fused decoder needs a copy of the weights: give fused=True.")
         self._run: _Run | None = None
+        self._started = threading.Event()
 
     @property
     def url(self) -> str:
@@ -52,6 +55,7 @@ class Server:
         if self._run and not self._run.ended.is_set():
             raise RuntimeError("This server is already running.")
         self._run = run = _Run(self._model, self._options, self._site)
+        self._started.set()
         if block:
             try:
                 _wait(run.settled)
@@ -59,15 +63,17 @@ class Server:
                     print(run.banner, flush=True)
                 _wait(run.ended)
             finally:
-                self.shutdown()
+                run.stop()
             run.raise_failure()
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Raises TimeoutError after `timeout` seconds, and RuntimeError if the server has failed or stopped."""
+        self._started.wait(_START_SECONDS)
         self._ready(timeout)
 
     def shutdown(self) -> None:
         """Return once the ports are closed and the model is restored. The server can then be started again."""
+        self._started.clear()
         if self._run:
             self._run.stop()
 

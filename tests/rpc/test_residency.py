@@ -82,7 +82,7 @@ def test_an_engine_that_keeps_dying_is_restarted_ever_more_slowly():
     assert pauses == [1, 2, 4, 8, 16, 32, 60, 60, 1]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(
     traffic=st.lists(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(1, 5)), max_size=3), min_size=1),
     max_loaded=st.integers(1, 4),

@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.models.checkpoint import Checkpoint
+from tokenport_server.models.own_cache import Continuation, OwnCacheModel
+from tokenport_server.models.probe import Disagreement, Probe
 
 # Where torch.compile, DistributedDataParallel, and wrappers such as PEFT's and GPTQModel's keep their model.
 _INNER = ("_orig_mod", "module", "model")
 _MOST_WRAPPERS = 8
+_PROBE_TOKENS = 8
 
 
 def unwrap(holder: Any) -> PreTrainedModel:
@@ -52,9 +55,14 @@ class LentCheckpoint(Checkpoint):
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         self._undo.close()  # a way that was tried before has swapped the attention
         if self._copied:
-            return _merged(copy.deepcopy(self.outline)).eval().requires_grad_(False)
+            with suppress(Disagreement, AttributeError, NotImplementedError, ValueError):  # how a merge goes wrong
+                return _merged(self._copy())
+            return self._copy()
         self._undo.enter_context(_for_inference(self.outline))
         return self.outline
+
+    def _copy(self) -> PreTrainedModel:
+        return copy.deepcopy(self.outline).eval().requires_grad_(False)
 
 
 @contextmanager
@@ -81,6 +89,9 @@ def _for_inference(model: PreTrainedModel) -> Iterator[None]:
 
 def _merged(model: PreTrainedModel) -> PreTrainedModel:
     """Fold PEFT's layers into plain ones, which are all that the fused decoder reads."""
+    if not hasattr(model, "peft_config"):
+        return model
+    probe = Probe(model, _PROBE_TOKENS)
     for name, module in reversed(list(model.named_modules())):
         if hasattr(module, "get_base_layer") and hasattr(module, "merge"):
             if not module.disable_adapters:
@@ -88,4 +99,6 @@ def _merged(model: PreTrainedModel) -> PreTrainedModel:
             model.set_submodule(name, module.get_base_layer())
         elif hasattr(module, "original_module") and hasattr(module, "unload_and_optionally_merge_module"):
             model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
+    del model.peft_config
+    probe.check(OwnCacheModel(model, Continuation.REREAD).run_spans)
     return model
