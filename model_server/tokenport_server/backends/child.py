@@ -18,6 +18,7 @@ from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineOptions
 from tokenport_server.recipe import Recipe, read_recipe
+from tokenport_telemetry.logs import set_up_logs
 
 logger = logging.getLogger("tokenport_server.engine")
 
@@ -95,7 +96,8 @@ def _serve_encoder(parent: _Parent, recipe: Recipe) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    set_up_logs()
+    logging.basicConfig(format="%(levelname)s: %(message)s")  # unless they are JSON
     try:
         parent = _Parent()
         if recipe := read_recipe(Path(parent.options.result().path)):

@@ -3,7 +3,7 @@
 from typing import Protocol, runtime_checkable
 
 from tokenport_server.engine.encoding import Encoded, EncodeRequest
-from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
+from tokenport_server.engine.messages import EngineStats, TokenEvent, TokenRequest, Vocabulary
 from tokenport_server.options import EngineInfo
 
 
@@ -46,6 +46,14 @@ class AdapterBackend(Protocol):
 
     def unload_adapter(self, digest: str) -> None:
         """Undo one `load_adapter`, once its requests are closed."""
+
+
+@runtime_checkable
+class ReportingBackend(Protocol):
+    """A backend that can see into its engine."""
+
+    def stats(self) -> EngineStats | None:
+        """As of the engine's last message, if there has been one."""
 
 
 class EncodedStream(Protocol):

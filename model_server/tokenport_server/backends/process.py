@@ -19,7 +19,7 @@ from tokenport_server.backends import wire
 from tokenport_server.backends.contract import EncodedStream, TokenStream
 from tokenport_server.backends.streams import Streams
 from tokenport_server.engine.encoding import EncodeRequest
-from tokenport_server.engine.messages import TokenRequest, Vocabulary
+from tokenport_server.engine.messages import EngineStats, TokenRequest, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineInfo, EngineOptions
 
@@ -68,6 +68,9 @@ class ProcessBackend:
 
     def unload_adapter(self, digest: str) -> None:
         self._send(wire.UnloadAdapter(digest))
+
+    def stats(self) -> EngineStats | None:
+        return self._streams.stats
 
     async def lost(self) -> None:
         await self._exited.wait()

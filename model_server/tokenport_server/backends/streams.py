@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenport_server.backends.wire import Add, Cancel, Stepped
 from tokenport_server.engine.encoding import Encoded, EncodeRequest
-from tokenport_server.engine.messages import TokenEvent, TokenRequest
+from tokenport_server.engine.messages import EngineStats, TokenEvent, TokenRequest
 from tokenport_server.errors import Reason, RequestError
 
 
@@ -53,6 +53,7 @@ class Streams:
         self._send = send
         self._ids = itertools.count()
         self._open: dict[int, _Stream] = {}
+        self.stats: EngineStats | None = None
         self._lost = False
 
     def open(self, request: TokenRequest | EncodeRequest) -> _Stream:
@@ -64,6 +65,7 @@ class Streams:
         return stream
 
     def deliver(self, step: Stepped) -> None:
+        self.stats = step.stats
         for request_id, event in step.events:
             if stream := self._open.get(request_id):
                 stream.put(event)

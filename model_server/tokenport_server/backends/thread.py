@@ -9,7 +9,7 @@ from tokenport_server.backends import wire
 from tokenport_server.backends.contract import TokenStream
 from tokenport_server.backends.streams import Streams
 from tokenport_server.backends.worker import Inbox, make_engine, run_engine
-from tokenport_server.engine.messages import TokenRequest, Vocabulary
+from tokenport_server.engine.messages import EngineStats, TokenRequest, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.models.lent import LentCheckpoint
 from tokenport_server.options import EngineInfo, EngineOptions
@@ -42,6 +42,9 @@ class ThreadBackend:
 
     def generate(self, request: TokenRequest) -> TokenStream:
         return self._streams.open(request)
+
+    def stats(self) -> EngineStats | None:
+        return self._streams.stats
 
     async def lost(self) -> None:
         await self._exited.wait()

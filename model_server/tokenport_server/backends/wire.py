@@ -6,7 +6,7 @@ from typing import IO
 from msgspec import Struct, msgpack
 
 from tokenport_server.engine.encoding import Encoded, EncodeRequest
-from tokenport_server.engine.messages import TokenEvent, TokenRequest, Vocabulary
+from tokenport_server.engine.messages import EngineStats, TokenEvent, TokenRequest, Vocabulary
 from tokenport_server.options import EngineInfo, EngineOptions
 
 # The child's first words. Whatever comes before them was printed while Python started.
@@ -53,6 +53,7 @@ class Stepped(Struct, array_like=True, tag=2):
     """One step's events, each with its request's id."""
 
     events: list[tuple[int, TokenEvent | Encoded]]
+    stats: EngineStats | None = None
 
 
 class AdapterLoaded(Struct, array_like=True, tag=10):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Stepped, UnloadAdapter
 from tokenport_server.engine import loop
 from tokenport_server.engine.constraint import Grammars
-from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.engine.messages import EngineStats, Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 
@@ -23,6 +23,8 @@ class Engine(Protocol):
 
     @property
     def busy(self) -> bool: ...
+
+    def stats(self) -> EngineStats: ...
 
     def add(self, request_id: int, request: Any) -> None: ...
 
@@ -41,8 +43,17 @@ def run_engine(
     engine: Engine, inbox: Inbox, send: Callable[[Stepped | AdapterLoaded], None], adapters: "Adapters | None" = None
 ) -> None:
     """Step until the inbox gives None. All commands that have come take effect before the next step."""
+    reported = None
+
+    def report(events: list[tuple[int, Any]]) -> None:
+        nonlocal reported
+        if (stats := engine.stats()) != reported or events:
+            send(Stepped(events, reported := stats))
+
     while True:
         while not (engine.busy and inbox.empty()):
+            if inbox.empty():  # it is idle, perhaps since a cancel, which no step follows
+                report([])
             match inbox.get():
                 case Add(request_id, request):
                     engine.add(request_id, request)
@@ -57,5 +68,4 @@ def run_engine(
                     adapters.unload(digest)
                 case None:
                     return
-        if events := engine.step():
-            send(Stepped(events))
+        report(engine.step())

@@ -1,6 +1,5 @@
 """The engine of a model that reads each input once, and gives a vector or a score for it."""
 
-import itertools
 import logging
 from bisect import bisect_right
 from collections import deque
@@ -8,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import Struct
+
+from tokenport_server.engine.messages import EngineStats
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +69,16 @@ class EncodingEngine:
         self._step_tokens = step_tokens  # with padding; a longer input gets a step to itself
         self._step_inputs = step_inputs
         self._jobs: dict[int, _Job] = {}
-        self._steps = itertools.count()
         self._clock = 0.0  # the tokens that a request would have had by now, had it always been here
+        self._steps = self._tokens_read = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
+
+    def stats(self) -> EngineStats:
+        waiting = sum(len(job.waiting) for job in self._jobs.values())
+        return EngineStats(waiting=waiting, steps=self._steps, step_tokens=self._tokens_read)
 
     def add(self, request_id: int, request: EncodeRequest) -> None:
         job = self._jobs[request_id] = _Job(request.inputs, request.tenant, [], self._clock)
@@ -90,7 +95,7 @@ class EncodingEngine:
     def _plan(self) -> list[tuple[int, int]]:
         """The requests and indices of the next step's inputs."""
         tenants = sorted({job.tenant for job in self._jobs.values()})
-        leader = tenants[next(self._steps) % len(tenants)]
+        leader = tenants[self._steps % len(tenants)]
         turns = deque(
             sorted(
                 self._jobs.items(), key=lambda item: (item[1].tenant != leader, item[1].served, len(item[1].waiting))
@@ -110,6 +115,8 @@ class EncodingEngine:
                 turns.append((request_id, job))
         fewest = min(job.served for job in self._jobs.values())
         self._clock = max(self._clock + len(picks) * width / len(self._jobs), fewest)
+        self._steps += 1
+        self._tokens_read += len(picks) * width
         return picks
 
     def _run(self, picks: list[tuple[int, int]]) -> list[tuple[int, Encoded]]:

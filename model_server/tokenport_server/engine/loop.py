@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.constraint import Grammars
-from tokenport_server.engine.messages import Finish, PromptRead, TokenEvent, TokenMade, TokenRequest
+from tokenport_server.engine.messages import EngineStats, Finish, PromptRead, TokenEvent, TokenMade, TokenRequest
 from tokenport_server.engine.scheduler import Limits, Scheduler
 from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import NO_TOKEN, Chunk, Outcome, Runner
@@ -26,6 +26,8 @@ class Engine:
         self._compiling: dict[int, tuple[TokenRequest, Future[LLMatcher]]] = {}
         self._masking = ThreadPoolExecutor(1, "masks")
         self._runner = runner
+        self._blocks = limits.blocks
+        self._steps = self._step_tokens = 0
         self._cache_tokens = limits.blocks * BLOCK_SIZE
         self._sequence_ids = itertools.count()
         self._jobs: dict[int, Job] = {}
@@ -35,6 +37,18 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._jobs or self._events or self._compiling)
+
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        return EngineStats(
+            waiting=len(scheduler.waiting) + len(self._compiling),
+            running=len(scheduler.running),
+            blocks_used=self._blocks - scheduler.pool.free,
+            blocks=self._blocks,
+            steps=self._steps,
+            step_tokens=self._step_tokens,
+            preemptions=scheduler.preemptions,
+        )
 
     def add(self, request_id: int, request: TokenRequest) -> None:
         if request.grammar:
@@ -88,6 +102,7 @@ class Engine:
         if self._compiling:
             self._begin_compiled()
         if chunks := self.scheduler.plan():
+            self._steps += 1
             self._run(chunks)
         events, self._events = self._events, []
         return events
@@ -139,6 +154,7 @@ class Engine:
             self._fail(job, "The model gave logits that are not numbers, or that allow no token.")
             return
         self.scheduler.advance(chunk)
+        self._step_tokens += chunk.end - chunk.start
         if job.scores is not None:
             job.scores += outcome.scores if token is None else outcome.scores[:-1]
         if token is None:

@@ -83,3 +83,15 @@ class TokenMade(Struct, array_like=True, tag=1, gc=False):
 
 
 TokenEvent = PromptRead | TokenMade
+
+
+class EngineStats(Struct, array_like=True, gc=False):
+    """An engine between two steps. The last three count from its start."""
+
+    waiting: int = 0  # sequences, or an encoder's inputs
+    running: int = 0
+    blocks_used: int = 0
+    blocks: int = 0
+    steps: int = 0
+    step_tokens: int = 0
+    preemptions: int = 0

@@ -47,6 +47,7 @@ class Scheduler:
         # Each tenant's waiting sequences by rank, and how many it has running. Neither keeps an empty entry.
         self._lines: OrderedDict[bytes, list[Sequence]] = OrderedDict()
         self._places: Counter[bytes] = Counter()
+        self.preemptions = 0
 
     def enqueue(self, sequence: Sequence, job: Job) -> None:
         self.waiting[sequence] = job
@@ -121,6 +122,7 @@ class Scheduler:
         job = self.running[victim]
         self.remove(victim)
         self.enqueue(victim, job)
+        self.preemptions += 1
 
     def _next(self) -> Sequence:
         """The first in line of the tenant with the fewest places; among equals, of the one that has waited longest."""

@@ -7,6 +7,8 @@ import threading
 from queue import SimpleQueue
 from typing import IO
 
+from tokenport_telemetry.logs import set_up_logs
+
 logger = logging.getLogger("tokenport_server.engine")
 
 
@@ -46,7 +48,8 @@ def _follow(inbox: "SimpleQueue[bytes]") -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    set_up_logs()
+    logging.basicConfig(format="%(levelname)s: %(message)s")  # unless they are JSON
     inbox: SimpleQueue[bytes] = SimpleQueue()
     pipe = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,0 +1,1 @@
+"""What both tiers use to show their work: metrics, traces and logs."""
