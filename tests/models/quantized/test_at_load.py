@@ -49,6 +49,16 @@ def test_q4_and_q8_round_the_layers_and_keep_the_head_in_8_bits(tmp_path, bits, 
     assert gap(started, model) < 0.002
 
 
+def test_q4_rounds_the_experts_of_a_mixture(tmp_path):
+    model = save_tiny_model(tmp_path, "mixtral")
+    for name, weight in model.named_parameters():
+        if "proj" in name or "lm_head" in name:
+            weight.copy_(quantize(weight.flatten(0, -2), 8 if "lm_head" in name else 4).float().view_as(weight))
+    started = start(tmp_path, quantize="q4")
+    assert started.info.runner == "paged"
+    assert gap(started, model) < 0.002
+
+
 def test_the_check_at_load_sees_a_fault_in_a_quantized_model(tmp_path, monkeypatch):
     def with_another_base(source):
         weights = take_weights(source)
@@ -69,11 +79,12 @@ def test_the_device_decoder_takes_packed_weights(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", BITSANDBYTES)
-def test_bitsandbytes_at_load_answers_as_through_transformers(tmp_path, name):
+def test_bitsandbytes_at_load_answers_as_through_transformers(tmp_path, caplog, name):
     save_tiny_model(tmp_path, "llama")
     started = start(tmp_path, quantize=name)
     assert (started.info.runner, started.info.quantization) == ("paged", name)
     assert gap(started, through_transformers(tmp_path, name)) < CLOSE[name]
+    assert "MatMul8bitLt" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.quantized.packing import edit_config, gap, save, save_awq, save_gptq, words
+from tests.models.quantized.packing import edit_config, gap, gptq_tensors, save, save_awq, save_gptq, words
 from tests.runners.driving import start
 from tests.runners.test_startup import assert_refused
 from tests.tiny_models import tiny_model
@@ -211,3 +211,36 @@ def test_the_memory_check_counts_packed_sizes(folder, monkeypatch):
     assert start(folder).info.runner == "fused"
     monkeypatch.setattr(checkpoint, "free_memory", lambda _: 100_000)
     assert_refused(folder, "Too little memory")
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "parts"),
+    [("mixtral", "block_sparse_moe", ("w1", "w3", "w2")), ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj"))],
+)
+def test_quantized_experts_are_served(tmp_path, name, block, parts):
+    model = tiny_model(name, num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=96)
+    save_gptq(tmp_path, model)
+    tensors = {key: each.clone() for key, each in load_file(tmp_path / "model.safetensors").items()}
+    for key in [key for key in tensors if key.endswith("experts.down_proj")]:
+        module = key.removesuffix(".down_proj")
+        experts = model.get_submodule(module)
+        del tensors[key], tensors[f"{module}.gate_up_proj"]
+        for index, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
+            for part, weight in zip(parts, (*gate_up.chunk(2), down), strict=True):
+                packed = gptq_tensors(weight, 4, 32, act_order=True)
+                tensors |= {f"{module}.{index}.{part}.{last}": each.contiguous() for last, each in packed.items()}
+    save_file({key.replace("mlp", block): each for key, each in tensors.items()}, tmp_path / "model.safetensors")
+    assert_serves(tmp_path, model, "paged", "gptq-4bit")
+
+
+def test_a_quantized_module_is_passed_over_only_if_the_model_has_no_use_for_it(folder):
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+
+    def add(module, weight):
+        tensors.update({f"{module}.{last}": each.contiguous() for last, each in gptq_tensors(weight, 4, 32).items()})
+        save_file(tensors, folder / "model.safetensors")
+
+    add("mtp.fc", torch.ones(64, 64))
+    assert start(folder).info.runner == "fused"
+    add("model.embed_tokens", tensors.pop("model.embed_tokens.weight"))
+    assert_refused(folder, "embed_tokens.weight is quantized, and is not")
