@@ -9,17 +9,23 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route as AsgiRoute
 from starlette.types import ASGIApp
 
+from tokenport._keys import Keys
 from tokenport._pool import Pool
 from tokenport_gateway import anthropic, native, openai, responses
+from tokenport_gateway.core.access import KeyCheck
 from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
+from tokenport_gateway.core.intake import Refusal
 from tokenport_gateway.core.openapi import describe
-from tokenport_gateway.core.routes import Endpoint, error_response
+from tokenport_gateway.core.routes import Endpoint
+from tokenport_gateway.limits import HttpLimits
 
 ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
 
-def create_app(pool: Pool, cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute) -> ASGIApp:
+def create_app(
+    pool: Pool, cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute, keys: Keys, limits: HttpLimits
+) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with pool:
@@ -27,20 +33,23 @@ def create_app(pool: Pool, cors_origins: Sequence[str], ping_seconds: float, shu
 
     app = FastAPI(
         title="tokenport",
-        routes=[*(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds), methods=[r.method]) for r in ROUTES), shutdown],
+        routes=[
+            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits), methods=[r.method]) for r in ROUTES),
+            shutdown,
+        ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
         lifespan=lifespan,
         redoc_url=None,
     )
     app.openapi = cache(lambda: describe(ROUTES))  # type: ignore[method-assign]
-    return Edge(app, cors_origins, _error_shape)
+    return Edge(KeyCheck(app, keys, _error_shape), cors_origins, _error_shape)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
     code = "not_found" if error.status_code == 404 else "method_not_allowed"
     failure = ApiError(error.status_code, code, f"There is no route {request.method} {path}. /docs lists the routes.")
-    response = error_response(failure, _error_shape(path))
+    response = Refusal(failure, _error_shape(path))
     response.headers.update(error.headers or {})
     return response
 

@@ -5,12 +5,16 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
+from functools import partial
 from types import FrameType
 
 import uvicorn
 
+from tokenport._keys import Keys
 from tokenport._pool import Pool
 from tokenport_gateway.app import create_app
+from tokenport_gateway.core.stall import ImpatientProtocol
+from tokenport_gateway.limits import HttpLimits
 from tokenport_gateway.native.shutdown import shutdown_route
 
 _BACKLOG = 4096
@@ -58,14 +62,22 @@ def create_server(
     ping_seconds: float = 5.0,
     admin_key: str | None = None,
     grace_seconds: float = _HURRIED_SECONDS,
+    api_keys: Sequence[str] = (),
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
+    limits: HttpLimits | None = None,
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
     def stop() -> None:
         server.should_exit = True
 
+    keys, limits = Keys([*api_keys, admin_key or ""] if api_keys else ()), limits or HttpLimits()
     config = uvicorn.Config(
-        create_app(pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop)),
+        create_app(pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop), keys, limits),
+        http=partial(ImpatientProtocol, limits.stall_seconds),  # type: ignore[arg-type]
+        ssl_certfile=tls_cert,
+        ssl_keyfile=tls_key,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,

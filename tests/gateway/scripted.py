@@ -14,7 +14,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
-from tokenport._pool import Pool
+from tokenport._pool import Pool, PoolOptions
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1 import inference_pb2_grpc
 from tokenport_gateway.server import create_server, listen
@@ -192,9 +192,11 @@ class Http:
 
 
 @contextmanager
-def running_gateway(*backends):
+def running_gateway(*backends, options=None, **settings):
     listener = listen("127.0.0.1", 0)
-    server = create_server(Pool(backends), ["https://Allowed.example/"], ping_seconds=0.1)
+    server = create_server(
+        Pool(backends, options or PoolOptions()), ["https://Allowed.example/"], ping_seconds=0.1, **settings
+    )
     thread = threading.Thread(target=server.run, args=([listener],))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     thread.start()

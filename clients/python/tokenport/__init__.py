@@ -12,12 +12,14 @@ from tokenport._errors import (
     DeadlineExceededError,
     InvalidRequestError,
     ModelNotFoundError,
+    OverloadedError,
     TokenportError,
     UnavailableError,
 )
 from tokenport._options import ChatOptions, GenerateOptions, Message, Tool, ToolCall
 from tokenport._results import Answer, Choice, Echo, Model, RankedDocument, TokenLogprob, ToolCallPart, Usage
 from tokenport._streams import AsyncStream, Stream
+from tokenport._tls import Tls
 
 __all__ = [
     "Answer",
@@ -33,8 +35,10 @@ __all__ = [
     "Message",
     "Model",
     "ModelNotFoundError",
+    "OverloadedError",
     "RankedDocument",
     "Stream",
+    "Tls",
     "TokenLogprob",
     "TokenportError",
     "Tool",

@@ -7,10 +7,12 @@ from typing import Any, Self, Unpack
 from google.protobuf.message import Message as Proto
 
 from tokenport import _requests, _results
+from tokenport._keys import key_metadata
 from tokenport._options import ChatOptions, GenerateOptions, Message
 from tokenport._pool import Blocking, OnLoop, Pool, PoolOptions, finish
 from tokenport._results import Answer, Model, RankedDocument
 from tokenport._streams import AsyncStream, Stream
+from tokenport._tls import Tls
 from tokenport.v1.inference_pb2 import GenerateRequest, ListModelsResponse
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -26,10 +28,18 @@ class _Connection:
         address: str | Sequence[str] = _DEFAULT_ADDRESS,
         *,
         timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
         mesh: bool = False,
         resume: bool = True,
     ) -> None:
-        options = PoolOptions(mesh=mesh, max_resumes=PoolOptions.max_resumes if resume else 0)
+        metadata, credentials = key_metadata(api_key), tls.credentials() if tls else None
+        options = PoolOptions(
+            credentials=credentials,
+            metadata=lambda: metadata,
+            mesh=mesh,
+            max_resumes=PoolOptions.max_resumes if resume else 0,
+        )
         self._pool = pool = Pool([address] if isinstance(address, str) else address, options, self._waiting())
         self._timeout = timeout
         if self._waiting is Blocking:  # its threads would outlive a client that is never closed
@@ -41,7 +51,7 @@ class Client(_Connection):
 
     A DNS name stands for all the replicas behind it, unless `mesh` says that it is a proxy. A call whose replica is
     lost goes on at another, unless `resume` is false. `timeout` is the most seconds that one call may take, a whole
-    stream included. Failures raise `TokenportError`.
+    stream included. `api_key` goes with every call, and `tls` encrypts them. Failures raise `TokenportError`.
     """
 
     _waiting = Blocking

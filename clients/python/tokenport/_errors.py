@@ -28,6 +28,10 @@ class UnavailableError(TokenportError):
     """No server could answer. The same request may work later."""
 
 
+class OverloadedError(TokenportError):
+    """Every server's queue is full. The same request may work shortly."""
+
+
 class DeadlineExceededError(TokenportError):
     """The call took longer than its timeout."""
 
@@ -51,5 +55,7 @@ def from_rpc(error: grpc.RpcError) -> TokenportError:
     code, message = error.code(), error.details() or ""
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not info.reason:  # gRPC's own cap on a message's size
         return InvalidRequestError(message, reason="REQUEST_TOO_LARGE")
+    if info.reason == "OVERLOADED":
+        return OverloadedError(message, reason=info.reason)
     field = bad_request.field_violations[0].field if bad_request.field_violations else ""
     return _BY_CODE.get(code, TokenportError)(message, reason=info.reason or code.name, field=field)

@@ -53,6 +53,7 @@ class _SharedOptions(TypedDict, total=False):
     echo: bool | None
     thinking_budget: int | None
     request_id: str | None
+    priority: int | None
     # The form of the answer: at most one of the next four.
     json_schema: Mapping[str, Any] | None
     regex: str | None

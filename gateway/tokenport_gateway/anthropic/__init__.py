@@ -10,7 +10,7 @@ from tokenport_gateway.core.routes import Context, Route
 
 async def answer(body: MessagesBody, context: Context) -> JsonObject | Streamed:
     """Answer in Anthropic's Messages format, whole or as a stream. A final assistant turn is continued."""
-    request = generation(body, context.request_id)
+    request = await context.prepare(lambda: generation(body, context.request_id))
     if body.stream:
         return Streamed([request], MessageEvents(context.request_id))
     return whole_message(context.request_id, await context.pool.generate(request))
@@ -18,7 +18,8 @@ async def answer(body: MessagesBody, context: Context) -> JsonObject | Streamed:
 
 async def count_tokens(body: MessagesBody, context: Context) -> JsonObject:
     """Count the prompt tokens of a Messages request."""
-    response = await context.pool.call("Tokenize", pb.TokenizeRequest(model=body.model, chat=conversation(body)))
+    request = await context.prepare(lambda: pb.TokenizeRequest(model=body.model, chat=conversation(body)))
+    response = await context.pool.call("Tokenize", request)
     return {"input_tokens": len(response.token_ids)}
 
 

@@ -7,7 +7,14 @@ from tokenport_gateway.core.blocks import Block, BlockEncoder, blocks_of, named_
 from tokenport_gateway.core.body import JsonObject
 from tokenport_gateway.core.errors import ApiError
 
-_ERROR_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
 _STOP_REASONS = {pb.FINISH_REASON_LENGTH: "max_tokens", pb.FINISH_REASON_TOOL_CALLS: "tool_use"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenport_gateway.core.errors import ApiError, ErrorShape
-from tokenport_gateway.core.routes import error_response
+from tokenport_gateway.core.intake import Refusal
 
 _LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|vscode-(webview|file):.*")
 _ID_HEADERS = ("x-request-id", "request-id")  # Anthropic's SDK reads the second
@@ -51,4 +51,4 @@ class Edge:
         if own or _LOCAL_ORIGIN.fullmatch(origin) or self._origins & {origin, "*"}:
             return self._with_cors
         message = f"Requests from the origin {origin!r} are refused. To allow it, start the gateway with --cors-origin."
-        return error_response(ApiError(403, "origin_not_allowed", message), self._error_shape(path))
+        return Refusal(ApiError(403, "origin_not_allowed", message), self._error_shape(path))

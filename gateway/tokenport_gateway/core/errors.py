@@ -9,6 +9,7 @@ from tokenport import DeadlineExceededError, InvalidRequestError, ModelNotFoundE
 from tokenport._errors import from_rpc
 
 _log = logging.getLogger(__name__)
+_OPENAI_TYPES = {429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -32,6 +33,10 @@ def unsupported(param: str, problem: str) -> ApiError:
     return ApiError(400, "unsupported", f"{param}: {problem}", param)
 
 
+def too_large(message: str) -> ApiError:
+    return ApiError(413, "request_too_large", message)
+
+
 def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
     """Word any failure for the caller. `param` turns a path into the protobuf request into the dialect's name."""
     if isinstance(error, grpc.RpcError):
@@ -44,6 +49,12 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
         case InvalidRequestError():
             status = 413 if error.reason == "REQUEST_TOO_LARGE" else 400
             return ApiError(status, error.reason.lower(), str(error), param(error.field) or None)
+        case TokenportError(reason="OVERLOADED"):
+            return ApiError(429, "overloaded", str(error))
+        case TokenportError(reason="READER_STALLED"):
+            return ApiError(408, "reader_stalled", str(error))
+        case TokenportError(reason="INVALID_KEY"):  # not a 401, since the caller's own key is good
+            return ApiError(502, "backend_key", "The model server refuses this gateway. Check its --backend-key.")
         case UnavailableError():  # gRPC's own words would show the backend's address
             return ApiError(503, "unavailable", "No model server is available. Try again shortly.")
         case DeadlineExceededError():
@@ -56,5 +67,5 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
 
 def openai_error(error: ApiError) -> dict[str, dict[str, str | None]]:
     """The shape of every route but Anthropic's."""
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _OPENAI_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

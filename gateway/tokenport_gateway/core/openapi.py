@@ -29,4 +29,5 @@ def describe(routes: Sequence[Route]) -> JsonObject:
             operation["requestBody"] = {"required": True, "content": {"application/json": content}}
         paths[path] = {route.method.lower(): operation}
     info = {"title": "tokenport", "version": version("tokenport")}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+    shared = {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": shared, "security": [{}, {"key": []}]}

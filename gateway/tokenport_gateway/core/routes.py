@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,9 +14,12 @@ from starlette.types import Receive, Scope, Send
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
 from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, openai_error
+from tokenport_gateway.core.intake import ErrorResponse, Refusal, read_body
 from tokenport_gateway.core.relay import Relay, Streamed
+from tokenport_gateway.limits import HttpLimits
 
-_MAX_BODY_BYTES = 32 * 2**20
+T = TypeVar("T")
+_MOST_BYTES_ON_THE_LOOP = 2**16  # so much takes a few milliseconds at worst
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,19 @@ class Context:
     pool: Pool
     request_id: str
     path_params: Mapping[str, str]
+    tenant: str
+    limits: HttpLimits
+    body_size: int
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the body's size, without holding up the open streams."""
+        return work() if self.body_size <= _MOST_BYTES_ON_THE_LOOP else await asyncio.to_thread(work)
+
+    async def prepare(self, build: Callable[[], T]) -> T:
+        """Build a request for the model server, in the caller's name."""
+        request: Any = await self.compute(build)
+        request.tenant = self.tenant
+        return request
 
 
 @dataclass(frozen=True)
@@ -45,20 +61,19 @@ class Route:
         return "POST" if self.body else "GET"
 
 
-def error_response(error: ApiError, shape: ErrorShape) -> Response:
-    headers = {"retry-after": "1"} if error.status == 503 else None
-    return Response(msgspec.json.encode(shape(error)), error.status, headers, "application/json")
-
-
 @dataclass(frozen=True)
 class Endpoint:
     route: Route
     pool: Pool
     ping_seconds: float
+    limits: HttpLimits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            raw = await _read(Request(scope, receive))
+            try:
+                raw = await read_body(Request(scope, receive), self.limits)
+            except ApiError as error:
+                return await Refusal(error, self.route.error_shape)(scope, receive, send)
             # Once the body is read, the only message left is the disconnect. Cancelling the answer cancels its calls.
             answer = asyncio.create_task(self._answer(raw, scope, receive, send))
             disconnect = asyncio.ensure_future(receive())
@@ -70,25 +85,15 @@ class Endpoint:
 
     async def _answer(self, raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         body = Body()
+        context = Context(self.pool, scope["request_id"], scope["path_params"], scope["tenant"], self.limits, len(raw))
         try:
-            if len(raw) > _MAX_BODY_BYTES:
-                raise ApiError(413, "request_too_large", f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
-            if self.route.body:
-                body = parse(raw, self.route.body)
-            reply = await self.route.handler(body, Context(self.pool, scope["request_id"], scope["path_params"]))
+            if kind := self.route.body:
+                body = await context.compute(lambda: parse(raw, kind, self.limits))
+            reply = await self.route.handler(body, context)
             if isinstance(reply, Streamed):
                 relay = Relay(reply.encoder, send, lambda error: explain(error, body.param))
                 return await relay.run(self.pool, reply.requests, self.ping_seconds)
             response = Response(msgspec.json.encode(reply), media_type="application/json")
         except Exception as error:
-            response = error_response(explain(error, body.param), self.route.error_shape)
+            response = ErrorResponse(explain(error, body.param), self.route.error_shape)
         await response(scope, receive, send)
-
-
-async def _read(request: Request) -> bytes:
-    """Keep little more than the limit, but read to the end: a client that is still sending cannot hear a refusal."""
-    raw = bytearray()
-    async for chunk in request.stream():
-        if len(raw) <= _MAX_BODY_BYTES:
-            raw += chunk
-    return bytes(raw)

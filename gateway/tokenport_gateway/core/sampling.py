@@ -11,7 +11,7 @@ from tokenport_gateway.core.errors import invalid, unsupported
 
 _PASSED_ON = (
     *("model", "min_tokens", "stop_token_ids", "ignore_eos", "seed", "temperature", "top_p", "top_k", "min_p"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority"),
 )
 
 
@@ -37,6 +37,7 @@ class SamplingBody(Body, kw_only=True):
     seed: Int64 | None = None
     min_tokens: Int32 | None = None
     ignore_eos: bool | None = None
+    priority: Int32 | None = None
     stop_token_ids: list[Int32] | None = None
     thinking_budget: Int32 | None = None
     thinking_token_budget: Int32 | None = None

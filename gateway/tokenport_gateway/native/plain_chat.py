@@ -22,7 +22,7 @@ class PlainChatBody(ChoicesBody, kw_only=True):
 
 async def answer(body: PlainChatBody, context: Context) -> Streamed:
     """Continue a raw prompt, as a stream of plain text."""
-    request = body.request(prompt=body.input, request_id=context.request_id)
+    request = await context.prepare(lambda: body.request(prompt=body.input, request_id=context.request_id))
     if body.max_new_tokens is not None:
         request.max_tokens = body.max_new_tokens
     return Streamed([request], _PlainText())

@@ -25,12 +25,9 @@ class RerankBody(Body, kw_only=True):
 async def rerank(body: RerankBody, context: Context) -> JsonObject:
     """Order documents by their relevance to a query."""
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    response = await context.pool.call(
-        "Rerank",
-        pb.RerankRequest(
-            model=body.model, query=body.query, documents=texts, top_n=body.top_n, truncate=bool(body.truncate)
-        ),
-    )
+    fields: JsonObject = {"model": body.model, "query": body.query, "top_n": body.top_n, "truncate": body.truncate}
+    request = await context.prepare(lambda: pb.RerankRequest(documents=texts, **fields))
+    response = await context.pool.call("Rerank", request)
     results = [{"index": result.index, "relevance_score": result.score} for result in response.results]
     if body.return_documents is not False:
         for result in results:

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from tokenport._keys import bears_key
 from tokenport_gateway.core.errors import ApiError, openai_error
-from tokenport_gateway.core.routes import error_response
+from tokenport_gateway.core.intake import ErrorResponse
 
 
 def shutdown_route(admin_key: str | None, stop: Callable[[], None]) -> Route:
@@ -20,6 +20,6 @@ def shutdown_route(admin_key: str | None, stop: Callable[[], None]) -> Route:
         else:
             stop()
             return JSONResponse({"status": "stopping"})
-        return error_response(refusal, openai_error)
+        return ErrorResponse(refusal, openai_error)
 
     return Route("/shutdown", shut_down, methods=["POST"])

@@ -34,6 +34,12 @@ class DetokenizeBody(Body, kw_only=True):
 
 async def tokenize(body: TokenizeBody, context: Context) -> JsonObject:
     """Return the token ids of a text, or of a conversation as a chat completion renders it."""
+    request = await context.prepare(lambda: _tokenize_request(body))
+    tokens = list((await context.pool.call("Tokenize", request)).token_ids)
+    return {"tokens": tokens, "count": len(tokens)}
+
+
+def _tokenize_request(body: TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "give either prompt or messages.")
     special = body.add_special_tokens is not False
@@ -42,13 +48,13 @@ async def tokenize(body: TokenizeBody, context: Context) -> JsonObject:
         variables, go_on = template_variables(body.chat_template_kwargs), body.continue_final_message
         chat = conversation(body.messages, body.tools, chat_template_kwargs=variables, continue_final_message=go_on)
         request.chat.CopyFrom(chat)
-    tokens = list((await context.pool.call("Tokenize", request)).token_ids)
-    return {"tokens": tokens, "count": len(tokens)}
+    return request
 
 
 async def detokenize(body: DetokenizeBody, context: Context) -> JsonObject:
     """Return the text of token ids."""
-    response = await context.pool.call("Detokenize", pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+    request = await context.prepare(lambda: pb.DetokenizeRequest(model=body.model, token_ids=body.tokens))
+    response = await context.pool.call("Detokenize", request)
     return {"prompt": response.text}
 
 

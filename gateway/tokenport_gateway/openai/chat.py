@@ -42,6 +42,19 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
     """Answer a conversation, whole or as a stream."""
+    scored = bool(body.top_logprobs if body.logprobs is None else body.logprobs)
+    request = await context.prepare(lambda: _generation(body, scored, context.request_id))
+    reply_id = f"chatcmpl-{context.request_id}"
+    if body.stream:
+        return Streamed([request], _Chunks(reply_id, body))
+    response = await context.pool.generate(request)
+    return envelope(reply_id, "chat.completion", response.accepted) | {
+        "choices": [_whole_choice(choice, scored) for choice in response.choices],
+        "usage": usage_json(response.usage),
+    }
+
+
+def _generation(body: ChatBody, scored: bool, request_id: str) -> pb.GenerateRequest:
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise unsupported("add_generation_prompt", "it can be false only with continue_final_message.")
     chat = conversation(
@@ -52,18 +65,7 @@ async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
         chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
         **tool_choice(body.tool_choice),
     )
-    scored = bool(body.top_logprobs if body.logprobs is None else body.logprobs)
-    request = body.request(
-        chat=chat, logprobs=(body.top_logprobs or 0) if scored else None, request_id=context.request_id
-    )
-    reply_id = f"chatcmpl-{context.request_id}"
-    if body.stream:
-        return Streamed([request], _Chunks(reply_id, body))
-    response = await context.pool.generate(request)
-    return envelope(reply_id, "chat.completion", response.accepted) | {
-        "choices": [_whole_choice(choice, scored) for choice in response.choices],
-        "usage": usage_json(response.usage),
-    }
+    return body.request(chat=chat, logprobs=(body.top_logprobs or 0) if scored else None, request_id=request_id)
 
 
 def _whole_choice(choice: pb.Choice, scored: bool) -> JsonObject:

@@ -6,13 +6,13 @@ from typing import Any
 from tokenport._results import FINISH_REASONS
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Int32, JsonObject
-from tokenport_gateway.core.errors import invalid
+from tokenport_gateway.core.errors import invalid, too_large
 from tokenport_gateway.core.relay import Streamed, all_of, total
 from tokenport_gateway.core.routes import Context
 from tokenport_gateway.openai.logprobs import LegacyLogprobs
 from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
 
-_MAX_PROMPTS = 2048
+_MOST_BODIES = 4  # the copies of what a batch's prompts share may take the memory of this many bodies
 
 
 class CompletionBody(ChoicesBody, kw_only=True):
@@ -30,8 +30,8 @@ class CompletionBody(ChoicesBody, kw_only=True):
 async def answer(body: CompletionBody, context: Context) -> JsonObject | Streamed:
     """Continue texts or token ids, whole or as a stream."""
     logprobs = None if body.logprobs is False else 0 if body.logprobs is True else body.logprobs
-    shared = body.request(suffix=body.suffix, echo=body.echo, logprobs=logprobs)
-    requests = _fan_out(shared, _prompts(body.prompt), context.request_id)
+    shared = await context.prepare(lambda: body.request(suffix=body.suffix, echo=body.echo, logprobs=logprobs))
+    requests = await context.compute(lambda: _fan_out(shared, _prompts(body.prompt), context))
     reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.n or 1, scored=logprobs is not None)
     if body.stream:
         return Streamed(requests, _Chunks(reply_id, body, choices))
@@ -51,12 +51,15 @@ def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
         return [prompt]
     if any(isinstance(item, int) for item in prompt):
         raise invalid("prompt", "give a text, a list of token ids, or a list of texts or of such lists.")
-    if len(prompt) > _MAX_PROMPTS:
-        raise invalid("prompt", f"the batch has {len(prompt):,} prompts; the limit is {_MAX_PROMPTS:,}.")
     return prompt
 
 
-def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], request_id: str) -> list[pb.GenerateRequest]:
+def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], context: Context) -> list[pb.GenerateRequest]:
+    limits, request_id = context.limits, context.request_id
+    if len(prompts) > limits.max_prompts:
+        raise invalid("prompt", f"the batch has {len(prompts):,} prompts; the limit is {limits.max_prompts:,}.")
+    if (size := shared.ByteSize() * len(prompts)) > limits.max_body_size * _MOST_BODIES:
+        raise too_large(f"Repeated for each prompt, the other fields take {size:,} bytes. Send a smaller batch.")
     requests = []
     for position, prompt in enumerate(prompts):
         source: JsonObject = {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}

@@ -31,7 +31,11 @@ async def embed(body: EmbeddingBody, context: Context) -> JsonObject:
     if len(texts) < len(given):
         advice = "Send text; in LangChain, set check_embedding_ctx_length=False."
         raise unsupported("input", f"token ids are refused, since clients make them with another tokenizer. {advice}")
-    request = pb.EmbedRequest(model=body.model, inputs=texts, dimensions=body.dimensions, truncate=bool(body.truncate))
+    request = await context.prepare(
+        lambda: pb.EmbedRequest(
+            model=body.model, inputs=texts, dimensions=body.dimensions, truncate=bool(body.truncate)
+        )
+    )
     response = await context.pool.call("Embed", request)
     write = _base64 if body.encoding_format == "base64" else list
     tokens = response.usage.prompt_tokens

@@ -9,7 +9,8 @@ from tokenport_gateway.responses.request import ResponsesBody, generation
 
 async def answer(body: ResponsesBody, context: Context) -> JsonObject | Streamed:
     """Answer in OpenAI's Responses format, whole or as a stream. Nothing is stored."""
-    request, writer = generation(body, context.request_id), ResponseWriter(body, context.request_id)
+    request = await context.prepare(lambda: generation(body, context.request_id))
+    writer = ResponseWriter(body, context.request_id)
     if body.stream:
         return Streamed([request], writer)
     return writer.whole(await context.pool.generate(request))

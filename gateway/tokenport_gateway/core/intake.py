@@ -1,0 +1,60 @@
+"""A request's bytes: reading them within the limits, or refusing while they are still on their way."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenport_gateway.core.errors import ApiError, ErrorShape, too_large
+from tokenport_gateway.limits import HttpLimits
+
+_DISCARD_SECONDS = 60
+_DISCARD_PAUSE_SECONDS = 5
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+async def read_body(request: Request, limits: HttpLimits) -> bytes:
+    """Raises ApiError as soon as a limit is passed, and ClientDisconnect."""
+    chunks: list[bytes] = []
+    size, declared = 0, int(request.headers.get("content-length", 0))
+    stream = request.stream()
+    while max(size, declared) <= limits.max_body_size:
+        try:
+            async with asyncio.timeout(limits.stall_seconds):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            raise ApiError(408, "timeout", f"No more of the body came for {limits.stall_seconds} seconds.") from None
+        if chunk is None:
+            return b"".join(chunks)
+        chunks.append(chunk)
+        size += len(chunk)
+    raise too_large(f"The body is larger than the limit of {limits.max_body_size:,} bytes.")
+
+
+class ErrorResponse(Response):
+    def __init__(self, error: ApiError, shape: ErrorShape) -> None:
+        body = msgspec.json.encode(shape(error))
+        super().__init__(body, error.status, _HEADERS.get(error.status), "application/json")
+
+
+class Refusal(ErrorResponse):
+    """An error that is sent before the body has been read.
+
+    Many clients read nothing until they have sent everything, and closing on them would destroy the reply. So the
+    whole reply goes out at once, and the connection stays open while the rest of the body is thrown away.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [*self.raw_headers, (b"connection", b"close")]
+        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        more, end = True, time.monotonic() + _DISCARD_SECONDS
+        with suppress(TimeoutError):
+            while more and time.monotonic() < end:
+                async with asyncio.timeout(_DISCARD_PAUSE_SECONDS):
+                    more = (await receive()).get("more_body", False)
+        await send({"type": "http.response.body"})
