@@ -16,13 +16,15 @@ from tokenport_server.rpc.status import Context, abort
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses any call without a known key, except for health."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, on_refusal: Callable[[], None]) -> None:
         self._keys = keys
+        self._on_refusal = on_refusal
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         is_health = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
         if is_health or self._keys.identify(dict(handler_call_details.invocation_metadata)):
             return await continuation(handler_call_details)
+        self._on_refusal()
         return grpc.stream_stream_rpc_method_handler(_refuse)  # it suits any call, and reads no message
 
 

@@ -4,21 +4,18 @@ import json
 import logging
 import threading
 import time
-from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from logging.handlers import TimedRotatingFileHandler
 from queue import Full, Queue
 from typing import Any
 
-import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +31,8 @@ _PARAMETERS = ("seed", "stop_token_ids", "logit_bias")
 class Record:
     """What is known of one call. It sees only messages, never the metadata that holds keys."""
 
-    def __init__(self, call: str, request: Any, with_content: bool) -> None:
+    def __init__(self, call: str, request: Any, request_id: str, trace_id: str | None, with_content: bool) -> None:
+        self._request_id, self._trace_id = request_id, trace_id
         self._call, self._request, self._with_content = call, request, with_content
         self._came, self._start = datetime.now(UTC), time.perf_counter()
         self._timings: dict[str, float] = {}
@@ -61,11 +59,12 @@ class Record:
 
         return noting
 
-    def line(self) -> str:
+    def line(self) -> dict[str, Any]:
         request = _fields(self._request)
         response = _fields(self.response or self._answer.response())
         accepted, choices = response.get("accepted", {}), response.get("choices", [])
-        asked_model, asked_id = request.pop("model", ""), request.pop("request_id", "")
+        asked_model = request.pop("model", "")
+        request.pop("request_id", None)
         request.pop("tenant", None)  # a digest of a key
         parameters = {
             name: value for name, value in request.items() if name in _PARAMETERS or isinstance(value, int | float)
@@ -75,7 +74,8 @@ class Record:
         line = {
             "time": self._came.isoformat(timespec="milliseconds"),
             "call": self._call,
-            "request_id": accepted.get("request_id", asked_id)[:_LONGEST_NAME],
+            "request_id": accepted.get("request_id", self._request_id),
+            **({"trace_id": self._trace_id} if self._trace_id else {}),
             "model": (accepted.get("model") or response.get("model") or asked_model)[:_LONGEST_NAME],
             "status": self.status,
             "parameters": parameters,
@@ -89,49 +89,54 @@ class Record:
                 line["rendered_prompt"] = self._render(accepted.get("prompt_token_ids", []))
                 line["grammar"] = self._grammar
                 line["answers"] = [_said(choice) for choice in choices]
-        return json.dumps(line)
+        return line
 
 
 class RequestLog:
-    def __init__(self, path: str, with_content: bool) -> None:
-        try:
-            self._file = TimedRotatingFileHandler(path, "midnight", backupCount=_DAYS_KEPT, encoding="utf-8", utc=True)
-        except OSError as error:
-            raise StartupError(f"Cannot write to {path}: {error.strerror}. Choose another --request-log.") from error
+    def __init__(self, path: str | None, with_content: bool) -> None:
+        """Without a path, the lines go among the process's other logs."""
+        self._file = _open(path) if path else None
         self._with_content = with_content
         self._records: Queue[Record | None] = Queue(_MOST_UNWRITTEN)
         self._writer = threading.Thread(target=self._write, name="request-log", daemon=True)
         self._writer.start()
 
-    @contextmanager
-    def record(self, call: str, request: Message) -> Iterator[Record]:
-        record = Record(call, request, self._with_content)
+    def record(self, call: str, request: Message, request_id: str, trace_id: str | None) -> Record:
+        return Record(call, request, request_id, trace_id, self._with_content)
+
+    def finish(self, record: Record, status: str) -> None:
+        record.status = status
+        record.mark("total_ms")
         try:
-            yield record
-        except BaseException as error:
-            left = isinstance(error, CancelledError | grpc.aio.BaseError)
-            record.status = error.reason if isinstance(error, RequestError) else "CANCELLED" if left else "INTERNAL"
-            raise
-        finally:
-            record.mark("total_ms")
-            try:
-                self._records.put_nowait(record)
-            except Full:
-                log.warning("The request log's disk cannot keep up, so a line is left out.")
+            self._records.put_nowait(record)
+        except Full:
+            log.warning("The request log's disk cannot keep up, so a line is left out.")
 
     def close(self) -> None:
         """Blocks until every line is written."""
         self._records.put(None)
         self._writer.join()
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _write(self) -> None:
         while record := self._records.get():
             try:
-                self._file.handle(logging.makeLogRecord({"msg": record.line()}))
+                line = record.line()
+                if self._file:
+                    self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+                else:
+                    log.info("%s %s", line["call"], line["status"], extra={"fields": line})
             except Exception:
                 log.exception("A request could not be logged")
             del record  # it holds a tokenizer, whose model may be unloaded before the next line
+
+
+def _open(path: str) -> logging.Handler:
+    try:
+        return TimedRotatingFileHandler(path, "midnight", backupCount=_DAYS_KEPT, encoding="utf-8", utc=True)
+    except OSError as error:
+        raise StartupError(f"Cannot write to {path}: {error.strerror}. Choose another --request-log.") from error
 
 
 def _fields(message: Message) -> dict[str, Any]:

@@ -15,8 +15,11 @@ from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc.access import KeyCheck
 from tokenport_server.rpc.admission import Admission
 from tokenport_server.rpc.catalog import Catalog
+from tokenport_server.rpc.metrics import processes
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.service import InferenceService
+from tokenport_server.rpc.watch import Watch
+from tokenport_telemetry.metrics import render
 
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _OWN_PORT = ("grpc.so_reuseport", 0)  # or a second server shares the port without a word
@@ -39,7 +42,8 @@ class RpcServer:
         self._catalog = catalog
         self._admin_key = admin_key
         self._limits = limits = limits or RequestLimits()
-        self._service = partial(InferenceService, catalog, admin_key, request_log, limits, Admission(limits.max_queue))
+        self._watch, self._admission = Watch(request_log), Admission(limits.max_queue)
+        self._service = partial(InferenceService, catalog, admin_key, self._watch, limits, self._admission)
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []  # one for each port, since keys are checked for a whole server
 
@@ -48,7 +52,9 @@ class RpcServer:
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
         options = (_OWN_PORT, largest, *_ANY_PINGS)
-        server = grpc.aio.server(options=options, interceptors=[KeyCheck(keys)] if keys else None)
+        server = grpc.aio.server(
+            options=options, interceptors=[KeyCheck(keys, self._watch.count_refused_key)] if keys else None
+        )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(keys), server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         return await self._listen(server, address, tls)
@@ -57,9 +63,15 @@ class RpcServer:
         """Serve nothing but health, without TLS, for probes that cannot use it."""
         return await self._listen(grpc.aio.server(options=(_OWN_PORT,)), address, None)
 
+    async def scrape(self) -> bytes:
+        """Every metric, in Prometheus's text format."""
+        footprint = await asyncio.to_thread(processes)
+        return render([*self._watch.figures.families(self._catalog.listings(), self._admission.waiting), *footprint])
+
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
         self._reporter.cancel()
+        await self._watch.close()
 
     async def _listen(self, server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> int:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext
+from contextlib import asynccontextmanager, closing
 from typing import Any
-
-from google.protobuf.message import Message
 
 from tokenport._keys import Keys
 from tokenport._whole import WholeAnswer
@@ -18,9 +16,10 @@ from tokenport_server.rpc.admin import check_admin
 from tokenport_server.rpc.admission import Admission, Place
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.offload import compute
-from tokenport_server.rpc.request_log import Record, RequestLog, Write
+from tokenport_server.rpc.request_log import Write
 from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.rpc.status import Context, reports_errors
+from tokenport_server.rpc.watch import Call, Watch
 from tokenport_server.text.model import ServedModel
 
 
@@ -29,14 +28,14 @@ class InferenceService:
         self,
         catalog: Catalog,
         admin_key: str | None,
-        request_log: RequestLog | None,
+        watch: Watch,
         limits: RequestLimits,
         admission: Admission,
         keys: Keys,
     ) -> None:
         self._catalog = catalog
         self._admin_key = admin_key
-        self._request_log = request_log
+        self._watch = watch
         self._limits = limits
         self._admission = admission
         self._keys = keys
@@ -74,18 +73,20 @@ class InferenceService:
 
     @reports_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with self._using("Embed", request, context) as (model, record, place):
+        async with self._using("Embed", request, context) as (model, call, place):
             response = await encoding.embed(model, request, place.tenant)
-            if record:  # without the vectors, which would swamp a log
-                record.response = pb.EmbedResponse(model=response.model, usage=response.usage)
+            call.usage.prompt_tokens = response.usage.prompt_tokens
+            if call.record:  # without the vectors, which would swamp a log
+                call.record.response = pb.EmbedResponse(model=response.model, usage=response.usage)
         return response
 
     @reports_errors
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        async with self._using("Rerank", request, context) as (model, record, place):
+        async with self._using("Rerank", request, context) as (model, call, place):
             response = await encoding.rerank(model, request, place.tenant)
-            if record:
-                record.response = response
+            call.usage.prompt_tokens = response.usage.prompt_tokens
+            if call.record:
+                call.record.response = response
         return response
 
     @reports_errors
@@ -94,7 +95,7 @@ class InferenceService:
 
     @reports_errors
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-        with self._logged("LoadModel", request):
+        with self._watch.call("LoadModel", request, context):
             check_admin(context, self._admin_key)
             if request.adapter_path or request.parent:
                 listing = await self._catalog.add_lora(request.model, request.parent, request.adapter_path)
@@ -104,35 +105,33 @@ class InferenceService:
 
     @reports_errors
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
-        with self._logged("UnloadModel", request):
+        with self._watch.call("UnloadModel", request, context):
             check_admin(context, self._admin_key)
             return pb.UnloadModelResponse(model=responses.listed(await self._catalog.unload(request.model)))
 
-    async def _generate(self, call: str, request: pb.GenerateRequest, context: Context, write: Write) -> None:
-        async with self._using(call, request, context) as (model, record, place):
+    async def _generate(self, name: str, request: pb.GenerateRequest, context: Context, write: Write) -> None:
+        async with self._using(name, request, context) as (model, call, place):
             job = await compute(request, lambda: model.prepare(requests.read_generate(request, place.tenant)))
             await model.try_grammar(job)
-            if record:
-                write = record.follow(write, model.tokenizer.decode, job.tokens.grammar)
+            call.request_id = job.request.id
+            if call.record:
+                write = call.record.follow(write, model.tokenizer.decode, job.tokens.grammar)
             # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
             with closing(model.generate(job)) as generation:
                 await write(responses.accepted(job, model))
                 async for events in generation:
                     place.leave()
+                    call.note(events)
                     for event in events:
                         await write(responses.stream_event(event, model.tokenizer))
 
     @asynccontextmanager
-    async def _using(
-        self, call: str, request: Any, context: Context
-    ) -> AsyncIterator[tuple[ServedModel, Record | None, Place]]:
-        """Hold a place in the queue and the model that a request names, and log the call if there is a log."""
+    async def _using(self, name: str, request: Any, context: Context) -> AsyncIterator[tuple[ServedModel, Call, Place]]:
+        """Hold a place in the queue and the model that a request names, and watch the call."""
         tenant = tenant_of(self._keys, context, getattr(request, "tenant", ""))
         resumed = isinstance(request, pb.GenerateRequest) and request.HasField("resume")
-        with self._logged(call, request) as record, self._admission.place(tenant, resumed) as place:
+        with self._watch.call(name, request, context) as call, self._admission.place(tenant, resumed) as place:
             await compute(request, lambda: check_sizes(request, self._limits))
             async with self._catalog.use(request.model) as model:
-                yield model, record, place
-
-    def _logged(self, call: str, request: Message) -> AbstractContextManager[Record | None]:
-        return self._request_log.record(call, request) if self._request_log else nullcontext()
+                call.model = model.name
+                yield model, call, place

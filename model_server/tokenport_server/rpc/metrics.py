@@ -1,0 +1,78 @@
+"""What the model server exports. A `model` label is a name that the operator gave, or empty."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import psutil
+from prometheus_client import Metric
+
+from tokenport_server.backends.contract import ReportingBackend
+from tokenport_server.rpc.catalog import Listing
+from tokenport_telemetry.metrics import Durations, Labels, counter, footprint, gauge, histogram
+
+_MODEL = ("model",)
+_OF_AN_ENGINE = (
+    (gauge, "queue_sequences", "waiting", "Sequences that wait for a place in the batch."),
+    (gauge, "running_sequences", "running", "Sequences in the batch."),
+    (gauge, "kv_blocks_used", "blocks_used", "KV blocks that running sequences hold."),
+    (gauge, "kv_blocks", "blocks", "KV blocks in all."),
+    (counter, "steps", "steps", "Passes through the model."),
+    (counter, "step_tokens", "step_tokens", "Tokens that the model has computed, of prompts and of answers."),
+    (counter, "preemptions", "preemptions", "Sequences that gave up their blocks, to be computed again."),
+)
+
+
+class Figures:
+    """Each is keyed by its labels, the model first."""
+
+    def __init__(self) -> None:
+        self.requests: Counter[Labels] = Counter()
+        self.prompt_tokens: Counter[Labels] = Counter()
+        self.cached_tokens: Counter[Labels] = Counter()
+        self.generated_tokens: Counter[Labels] = Counter()
+        self.durations: defaultdict[Labels, Durations] = defaultdict(Durations)
+        self.first_tokens: defaultdict[Labels, Durations] = defaultdict(Durations)
+        self.gaps: defaultdict[Labels, Durations] = defaultdict(Durations)
+
+    def families(self, listings: list[Listing], waiting: int) -> list[Metric]:
+        models = [(listing.name,) for listing in listings]
+
+        def from_zero(values: Counter[Labels]) -> dict[Labels, int]:
+            return {model: values[model] for model in (*models, *values)}  # or a rate would miss the first request
+
+        return [
+            gauge("tokenport_waiting_requests", "Accepted requests that have no token yet.", (), {(): waiting}),
+            gauge(
+                "tokenport_model_loaded",
+                "1 while the model is in memory.",
+                _MODEL,
+                {(listing.name,): listing.model is not None for listing in listings},
+            ),
+            *_engines(listings),
+            counter("tokenport_requests", "Calls that have ended.", ("model", "call", "status"), self.requests),
+            counter("tokenport_prompt_tokens", "Tokens in answered prompts.", _MODEL, from_zero(self.prompt_tokens)),
+            counter("tokenport_cached_prompt_tokens", "Those that were cached.", _MODEL, from_zero(self.cached_tokens)),
+            counter("tokenport_generated_tokens", "Tokens of answers.", _MODEL, from_zero(self.generated_tokens)),
+            histogram("tokenport_request_seconds", "The length of a call.", ("model", "call"), self.durations),
+            histogram("tokenport_first_token_seconds", "From a call to its first token.", _MODEL, self.first_tokens),
+            histogram("tokenport_inter_token_seconds", "Between the pieces of a choice.", _MODEL, self.gaps),
+        ]
+
+
+def _engines(listings: list[Listing]) -> list[Metric]:
+    backends = {each.name: each.model.backend for each in listings if each.model and not each.parent}
+    stats = {name: backend.stats() for name, backend in backends.items() if isinstance(backend, ReportingBackend)}
+    return [
+        kind(f"tokenport_{name}", meaning, _MODEL, {(model,): getattr(s, field) for model, s in stats.items() if s})
+        for kind, name, field, meaning in _OF_AN_ENGINE
+    ]
+
+
+def processes() -> list[Metric]:
+    """Blocks, since it lists the system's processes. A gateway that is a child too counts itself."""
+    server, engines = psutil.Process(), []
+    for child in server.children():
+        with suppress(psutil.Error):
+            if any(word.startswith("tokenport_server.") for word in child.cmdline()):
+                engines += [child, *child.children(recursive=True)]
+    return footprint("tokenport", ("process",), {("server",): [server], ("engine",): engines})
