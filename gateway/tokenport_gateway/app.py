@@ -16,19 +16,31 @@ from tokenport_gateway.core.access import KeyCheck
 from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
 from tokenport_gateway.core.intake import Refusal
+from tokenport_gateway.core.metrics import Figures
 from tokenport_gateway.core.openapi import describe
 from tokenport_gateway.core.routes import Endpoint
+from tokenport_gateway.core.scrape import Neighbours, Scrape
+from tokenport_gateway.core.watch import Watch
 from tokenport_gateway.limits import HttpLimits
 
 ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
 
 def create_app(
-    pool: Pool, cors_origins: Sequence[str], ping_seconds: float, shutdown: AsgiRoute, keys: Keys, limits: HttpLimits
+    pool: Pool,
+    cors_origins: Sequence[str],
+    ping_seconds: float,
+    shutdown: AsgiRoute,
+    keys: Keys,
+    limits: HttpLimits,
+    neighbours: Neighbours,
 ) -> ASGIApp:
+    figures = Figures()
+    scrape = Scrape(figures, pool, neighbours)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with pool:
+        async with pool, scrape.sharing():
             yield
 
     app = FastAPI(
@@ -36,13 +48,14 @@ def create_app(
         routes=[
             *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits), methods=[r.method]) for r in ROUTES),
             shutdown,
+            AsgiRoute("/metrics", scrape.answer),
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
         lifespan=lifespan,
         redoc_url=None,
     )
     app.openapi = cache(lambda: describe(ROUTES))  # type: ignore[method-assign]
-    return Edge(KeyCheck(app, keys, _error_shape), cors_origins, _error_shape)
+    return Watch(Edge(KeyCheck(app, keys, _error_shape), cors_origins, _error_shape), figures)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

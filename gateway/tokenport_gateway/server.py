@@ -13,6 +13,7 @@ import uvicorn
 from tokenport._keys import Keys
 from tokenport._pool import Pool
 from tokenport_gateway.app import create_app
+from tokenport_gateway.core.scrape import Neighbours
 from tokenport_gateway.core.stall import ImpatientProtocol
 from tokenport_gateway.limits import HttpLimits
 from tokenport_gateway.native.shutdown import shutdown_route
@@ -66,6 +67,7 @@ def create_server(
     tls_cert: str | None = None,
     tls_key: str | None = None,
     limits: HttpLimits | None = None,
+    neighbours: Neighbours | None = None,
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
@@ -74,7 +76,9 @@ def create_server(
 
     keys, limits = Keys([*api_keys, admin_key or ""] if api_keys else ()), limits or HttpLimits()
     config = uvicorn.Config(
-        create_app(pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop), keys, limits),
+        create_app(
+            pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop), keys, limits, neighbours or Neighbours()
+        ),
         http=partial(ImpatientProtocol, limits.stall_seconds),  # type: ignore[arg-type]
         ssl_certfile=tls_cert,
         ssl_keyfile=tls_key,

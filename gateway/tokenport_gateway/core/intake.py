@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenport_gateway.core.errors import ApiError, ErrorShape, too_large
+from tokenport_gateway.core.watch import note_error
 from tokenport_gateway.limits import HttpLimits
 
 _DISCARD_SECONDS = 60
@@ -39,6 +40,7 @@ class ErrorResponse(Response):
     def __init__(self, error: ApiError, shape: ErrorShape) -> None:
         body = msgspec.json.encode(shape(error))
         super().__init__(body, error.status, _HEADERS.get(error.status), "application/json")
+        note_error(error.code)
 
 
 class Refusal(ErrorResponse):

@@ -11,6 +11,7 @@ from starlette.types import Send
 from tokenport._pool import Generation, Pool
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
+from tokenport_gateway.core.watch import current_pace, note_error
 
 T = TypeVar("T")
 _HEADERS = (
@@ -90,7 +91,9 @@ class Relay:
                 usages = await all_of(self._forward(prompt, call) for prompt, call in calls.items())
                 last: bytes | None = self._encoder.end(total(usages))
             except Exception as error:
-                last = self._encoder.fail(self._explain(error))
+                failure = self._explain(error)
+                note_error(failure.code)
+                last = self._encoder.fail(failure)
             finally:
                 pings.cancel()
             if last is not None:
@@ -100,11 +103,13 @@ class Relay:
                 call.cancel()
 
     async def _forward(self, prompt: int, call: Generation) -> pb.Usage:
-        usage = pb.Usage()
+        usage, pace = pb.Usage(), current_pace()
         while event := await call.read():
             kind = event.WhichOneof("event")
             if kind == "delta":
-                await self._write(self._encoder.delta(prompt, event.delta))
+                piece = event.delta
+                pace.tick((prompt, piece.index))
+                await self._write(self._encoder.delta(prompt, piece))
             elif kind == "echo":
                 await self._write(self._encoder.echo(prompt, event.echo))
             elif kind == "usage":

@@ -49,6 +49,10 @@ class Pool:
     def ready(self) -> bool:
         return not self._draining and any(replica.ready for replica in self._members.replicas)
 
+    @property
+    def ready_replicas(self) -> int:
+        return sum(replica.ready for replica in self._members.replicas)
+
     async def stream(self, request: pb.GenerateRequest, seconds: float | None = None) -> Generation:
         """Return once a replica has accepted the request."""
         generation = Generation(self._dispatcher, request, _deadline(seconds))

@@ -1,0 +1,130 @@
+"""Each request's figures, span and log line. None of them holds anything that a caller wrote."""
+
+import logging
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from dataclasses import replace
+from time import perf_counter
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenport._pool import PoolOptions
+from tokenport_gateway.core.metrics import Figures
+from tokenport_telemetry.logs import json_logs
+from tokenport_telemetry.metrics import Pace
+from tokenport_telemetry.tracing import start_tracing
+
+log = logging.getLogger("tokenport_gateway.requests")
+
+_PROBES = ("/health", "/live", "/metrics")
+_CALLER_LEFT = 499  # as nginx has it
+
+
+class Visit:
+    """One request. The pool's hooks are given no arguments, so they find it through the task's context."""
+
+    def __init__(self, scope: Scope, watch: "Watch") -> None:
+        self.scope, self.figures = scope, watch.figures
+        self.start = perf_counter()
+        self.pace = Pace(self.start, self.figures.first_tokens, self.figures.gaps)
+        self.span = watch.tracer.begin("HTTP", Headers(scope=scope)) if watch.tracer else None
+        self.status = _CALLER_LEFT
+        self.finished = False
+        self.error = ""
+        self.resumes = 0
+
+
+_visit: ContextVar[Visit] = ContextVar("visit")
+
+
+def current_pace() -> Pace:
+    return _visit.get().pace
+
+
+def note_error(code: str) -> None:
+    if visit := _visit.get(None):
+        visit.error = code
+
+
+def watched(options: PoolOptions) -> PoolOptions:
+    """Make a pool count its resumes, and tie a model server's log line and span to the request's."""
+    return replace(options, metadata=lambda: (*options.metadata(), *_hop_metadata()), on_resume=_note_resume)
+
+
+def _note_resume() -> None:
+    visit = _visit.get()
+    visit.resumes += 1
+    visit.figures.resumes += 1
+    if visit.span:
+        visit.span.mark("resumed")
+
+
+def _hop_metadata() -> tuple[tuple[str, str], ...]:
+    if not (visit := _visit.get(None)):
+        return ()
+    trace = visit.span.headers() if visit.span else {}
+    return ("x-request-id", visit.scope["request_id"]), *trace.items()
+
+
+class Watch:
+    """Goes around `Edge`, so that it sees the requests which that refuses."""
+
+    def __init__(self, app: ASGIApp, figures: Figures) -> None:
+        self._app = app
+        self._logged = json_logs()
+        self.figures = figures
+        self.tracer = start_tracing("tokenport-gateway")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] not in _PROBES:
+            return await self._follow(Visit(scope, self), receive, send)
+        await self._app(scope, receive, send)
+        if scope["type"] == "lifespan" and self.tracer:
+            self.tracer.close()
+
+    async def _follow(self, visit: Visit, receive: Receive, send: Send) -> None:
+        def noting(message: Message) -> Awaitable[None]:
+            if "status" in message:
+                visit.status = message["status"]
+            elif not message.get("more_body"):
+                visit.finished = True
+            return send(message)
+
+        token = _visit.set(visit)
+        self.figures.open_requests += 1
+        try:
+            await self._app(visit.scope, receive, noting)
+        finally:
+            self.figures.open_requests -= 1
+            _visit.reset(token)
+            self._end(visit)
+
+    def _end(self, visit: Visit) -> None:
+        scope, span, seconds = visit.scope, visit.span, perf_counter() - visit.start
+        route = getattr(scope.get("route"), "path", "other")  # the pattern, since a path is the caller's text
+        status = visit.status if visit.finished or visit.error else _CALLER_LEFT
+        self.figures.count(route, status, visit.error, seconds)
+        if span:
+            attributes = {
+                "http.request.method": scope["method"],
+                "http.route": route,
+                "http.response.status_code": status,
+                "error.type": visit.error,
+                "tokenport.request_id": scope["request_id"],
+            }
+            failed = status >= 500 or (status == 200 and bool(visit.error))
+            span.end(f"{scope['method']} {route}", attributes, failed)
+        if self._logged:
+            first = visit.pace.first_seconds
+            timings = {"first_token_ms": round(first * 1000, 1)} if first else {}
+            fields = {
+                "request_id": scope["request_id"],
+                **({"trace_id": span.trace_id} if span else {}),
+                "route": route,
+                "status": status,
+                "error": visit.error or None,
+                "resumes": visit.resumes,
+                "timings": timings | {"total_ms": round(seconds * 1000, 1)},
+            }
+            log.info("%s %s %d", scope["method"], route, status, extra={"fields": fields})
