@@ -13,7 +13,9 @@ from typing import IO
 from msgspec import msgpack
 
 from tokenport_server.backends import wire
+from tokenport_server.backends.vitals import Probed
 from tokenport_server.backends.worker import Inbox, make_engine, run_engine
+from tokenport_server.engine.encoding import EncodeRequest, Input
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineOptions
@@ -91,7 +93,7 @@ def _serve_encoder(parent: _Parent, recipe: Recipe) -> None:
         return
     gc.freeze()
     parent.send(wire.Ready(info))
-    run_engine(engine, parent.inbox, parent.send)
+    run_engine(Probed(engine, EncodeRequest([Input([0], [0])])), parent.inbox, parent.send)
 
 
 def main() -> None:

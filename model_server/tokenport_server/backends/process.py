@@ -6,6 +6,7 @@ uvloop they fork, which breaks gRPC.
 
 import asyncio
 import contextlib
+import logging
 import subprocess
 import sys
 import threading
@@ -18,10 +19,13 @@ from msgspec import msgpack
 from tokenport_server.backends import wire
 from tokenport_server.backends.contract import EncodedStream, TokenStream
 from tokenport_server.backends.streams import Streams
+from tokenport_server.backends.vitals import Pulse
 from tokenport_server.engine.encoding import EncodeRequest
 from tokenport_server.engine.messages import EngineStats, TokenRequest, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineInfo, EngineOptions
+
+log = logging.getLogger(__name__)
 
 _KILLED = -9  # a child's status after SIGKILL
 _STOPPED = "The model's engine has stopped."
@@ -35,6 +39,7 @@ class ProcessBackend:
         self._streams = Streams(self._send)
         self._verdict: asyncio.Queue[wire.Ready | wire.Refused] = asyncio.Queue()  # the first one counts
         self._exited = asyncio.Event()
+        self._pulse = Pulse(lambda: self._send(wire.Ping()), options.stall_timeout)
         self._adapter_loads: deque[asyncio.Future[str]] = deque()
 
     async def start(self) -> None:
@@ -73,7 +78,10 @@ class ProcessBackend:
         return self._streams.stats
 
     async def lost(self) -> None:
-        await self._exited.wait()
+        """An engine that hangs is lost too."""
+        if not await self._pulse.lasts_until(self._exited):
+            log.error("The engine has made no progress for %g s (--stall-timeout).", self._options.stall_timeout)
+            self._streams.lose()
 
     async def close(self) -> None:
         if self._child:
@@ -105,6 +113,7 @@ class ProcessBackend:
                 loop.call_soon_threadsafe(self._on_exit, child.wait())
 
     def _receive(self, reply: wire.Reply) -> None:
+        self._pulse.beat()
         if isinstance(reply, wire.Stepped):
             self._streams.deliver(reply)
         elif isinstance(reply, wire.AdapterLoaded):

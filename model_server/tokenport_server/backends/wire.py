@@ -31,6 +31,10 @@ class Cancel(Struct, array_like=True, tag=3):
     choice: int | None = None  # None is all of them
 
 
+class Ping(Struct, array_like=True, tag=4):
+    """Is answered between two steps, by a step without events."""
+
+
 class LoadAdapter(Struct, array_like=True, tag=10):
     path: str
 
@@ -63,7 +67,7 @@ class AdapterLoaded(Struct, array_like=True, tag=10):
     error: str = ""
 
 
-Command = Load | UseVocabulary | Add | Cancel | LoadAdapter | UnloadAdapter
+Command = Load | UseVocabulary | Add | Cancel | Ping | LoadAdapter | UnloadAdapter
 Reply = Ready | Refused | Stepped | AdapterLoaded
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Stepped, UnloadAdapter
+from tokenport_server.backends.vitals import Engine, Probed
+from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Ping, Stepped, UnloadAdapter
 from tokenport_server.engine import loop
 from tokenport_server.engine.constraint import Grammars
-from tokenport_server.engine.messages import EngineStats, Vocabulary
+from tokenport_server.engine.messages import TokenRequest, Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 
@@ -15,28 +16,14 @@ if TYPE_CHECKING:  # they bring torch
     from tokenport_server.runners.adapters import Adapters
     from tokenport_server.runners.startup import Started
 
-Inbox = SimpleQueue[Add | Cancel | LoadAdapter | UnloadAdapter | None]
-
-
-class Engine(Protocol):
-    """One that generates or one that encodes, each with its own requests and events."""
-
-    @property
-    def busy(self) -> bool: ...
-
-    def stats(self) -> EngineStats: ...
-
-    def add(self, request_id: int, request: Any) -> None: ...
-
-    def cancel(self, request_id: int, choice: int | None = None) -> None: ...
-
-    def step(self) -> list[tuple[int, Any]]: ...
+Inbox = SimpleQueue[Add | Cancel | Ping | LoadAdapter | UnloadAdapter | None]
 
 
 def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
     capacity = started.capacity
     limits = Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching)
-    return loop.Engine(started.runner, limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
+    engine = loop.Engine(started.runner, limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
+    return Probed(engine, TokenRequest(prompt=[0], max_tokens=1, choices={0: []}))
 
 
 def run_engine(
@@ -59,6 +46,8 @@ def run_engine(
                     engine.add(request_id, request)
                 case Cancel(request_id, choice):
                     engine.cancel(request_id, choice)
+                case Ping():
+                    send(Stepped([], engine.stats()))
                 case LoadAdapter(path) if adapters:
                     try:
                         send(AdapterLoaded(adapters.load(path)))
