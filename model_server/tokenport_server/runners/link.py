@@ -23,7 +23,7 @@ class Link:
             port, listener = server.getsockname()[1], server.detach()
         self.port = port
         self._store = dist.TCPStore(
-            _HOST, port, None, rank == 0, _PATIENCE, wait_for_workers=False, master_listen_fd=listener, use_libuv=False
+            _HOST, port, None, rank == 0, _PATIENCE, wait_for_workers=False, master_listen_fd=listener
         )
         self._group: Any = None
 

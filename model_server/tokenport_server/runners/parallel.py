@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import weakref
 from typing import NoReturn
 
 import torch
@@ -137,6 +138,7 @@ class ParallelDecoder:
     def __init__(self, first: Rank, followers: _Followers, kv_bytes_per_token: int) -> None:
         self._first, self._followers = first, followers
         self.kv_bytes_per_token = kv_bytes_per_token
+        weakref.finalize(self, followers.close)
 
     def end_trial(self) -> None:
         self._followers.call("end_trial")
