@@ -6,9 +6,11 @@ import shlex
 import subprocess
 
 from tokenport_cli.addresses import Address
+from tokenport_cli.site import Site
 from tokenport_server.text.encoder import kind_of
 from tokenport_server.text.model import ServedModel
 
+_KEY = "%TOKENPORT_API_KEY%" if os.name == "nt" else "${TOKENPORT_API_KEY%% *}"  # the first, if it has several
 _EXAMPLES = {
     "generation": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
     "embedding": ("embeddings", {"input": ["Hello!"]}),
@@ -36,18 +38,25 @@ def _describe(model: ServedModel) -> dict[str, str]:
     }
 
 
-def banner(served: ServedModel | list[str], grpc: Address, http: Address | None) -> str:
+def banner(served: ServedModel | list[str], grpc: Address, http: Address | None, site: Site) -> str:
     """`served` is the one loaded model, or the names of those that load on first use."""
     rows = {"Models": ", ".join(served)} if isinstance(served, list) else _describe(served)
     rows["gRPC"] = str(grpc)
     if http:
-        rows["OpenAI API"] = f"http://{http}/v1"
+        rows["OpenAI API"] = f"{site.scheme}://{http}/v1"
         route, example = _EXAMPLES["generation" if isinstance(served, list) else kind_of(served)]
-        url = f"http://{http.reachable()}/v1/{route}"
-        invitation = "Try it:"
+        url = f"{site.scheme}://{http.reachable()}/v1/{route}"
+        invitation = "Try it"
         command = ["curl", url, "-H", "Content-Type: application/json", "-d", json.dumps(example)]
+        command += ["--insecure"] if site.tls_cert else []  # a certificate seldom names this address
+        key_words = f'-H "Authorization: Bearer {_KEY}"'
     else:
-        invitation = "For the OpenAI API, put a gateway in front:"
+        invitation = "For the OpenAI API, put a gateway in front"
         command = ["tokenport", "gateway", "--backend", str(grpc.reachable())]
+        command += ["--backend-ca", "CA_FILE"] if site.tls_cert else []
+        command += ["--backend-cert", "CERT_FILE", "--backend-cert-key", "KEY_FILE"] if site.tls_client_ca else []
+        key_words = f'--backend-key "{_KEY}"'
     line = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
-    return "\n".join([*(f"{label:<12}{value}" for label, value in rows.items()), "", invitation, f"  {line}"])
+    if site.has_keys:
+        invitation, line = f"{invitation}, with a key in TOKENPORT_API_KEY", f"{line} {key_words}"
+    return "\n".join([*(f"{label:<12}{value}" for label, value in rows.items()), "", f"{invitation}:", f"  {line}"])

@@ -13,20 +13,18 @@ from tokenport_cli.keywords import as_typed, check_name, keyword, read_keywords
 
 _TAKES_A_PATH = re.compile("FILE|PATH|MODEL|FOLDER")  # in a flag's metavar
 _MODEL = click.Option(["--model"], metavar="MODEL")
+_OWN_KEYS = ("default", "models")
 _SHAPE = 'Give each model a table, such as [models.small], with model = "org/name" in it.'
 
 
-def read_config(file: Path, flags: Sequence[click.Parameter]) -> list[dict[str, Any]]:
+def read_config(
+    file: Path, flags: Sequence[click.Parameter], top_flags: Sequence[click.Parameter] = ()
+) -> list[dict[str, Any]]:
     """Each model's `name`, its `model` and the flags that its table sets; the default first. Raises ValueError."""
-    try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ValueError(f"It cannot be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise ValueError(f"It is not TOML in UTF-8: {error}.") from None
+    document = _read_document(file)
     for key in document:
         try:
-            check_name(key, ("default", "models"))
+            check_name(key, (*_OWN_KEYS, *map(keyword, top_flags)))
         except ValueError as error:
             raise ValueError(f"At the top, {error} Other settings go in a model's table, or are flags.") from None
     tables = document.get("models")
@@ -40,6 +38,27 @@ def read_config(file: Path, flags: Sequence[click.Parameter]) -> list[dict[str, 
     return [_read_table(name, tables[name], keys, file.absolute().parent) for name in names]
 
 
+def read_settings(file: Path, top_flags: Sequence[click.Parameter]) -> dict[str, Any]:
+    """The flags that are set above the tables. Raises ValueError."""
+    top = {key: value for key, value in _read_document(file).items() if key not in _OWN_KEYS}
+    return _read_flags(top, top_flags, file.absolute().parent)
+
+
+def _read_document(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"It cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise ValueError(f"It is not TOML in UTF-8: {error}.") from None
+
+
+def _read_flags(table: dict[str, Any], flags: Sequence[click.Parameter], folder: Path) -> dict[str, Any]:
+    paths = {keyword(flag): flag for flag in flags if _TAKES_A_PATH.search(flag.metavar or "")}
+    placed = {key: _place(paths.get(key.replace("_", "-")), value, folder) for key, value in table.items()}
+    return read_keywords(flags, placed)
+
+
 def _read_table(name: str, table: dict[str, Any], flags: Sequence[click.Parameter], folder: Path) -> dict[str, Any]:
     if not name:
         raise ValueError(f"A model's name is empty. {_SHAPE}")
@@ -48,10 +67,8 @@ def _read_table(name: str, table: dict[str, Any], flags: Sequence[click.Paramete
             raise ValueError(f'A name with a dot in it needs quotes, as in [models."{name}.{key}"].')
     if "name" in table or "default" in table:
         raise ValueError(f"In [models.{name}]: the heading names the model, and `default` goes above every table.")
-    paths = {keyword(flag): flag for flag in flags if _TAKES_A_PATH.search(flag.metavar or "")}
-    placed = {key: _place(paths.get(key.replace("_", "-")), value, folder) for key, value in table.items()}
     try:
-        values = read_keywords(flags, placed)
+        values = _read_flags(table, flags, folder)
     except ValueError as error:
         raise ValueError(f"In [models.{name}], {error}") from None
     if not values.get("model"):

@@ -12,8 +12,9 @@ from typing import Any, Self
 from tokenport_cli.addresses import Address
 from tokenport_cli.banner import banner
 from tokenport_cli.keywords import check_name, defaults, keyword, read_keywords
-from tokenport_cli.running import Site, serve_until
+from tokenport_cli.running import serve_until
 from tokenport_cli.serve import model_flags, model_options, running_flags, serve
+from tokenport_cli.site import Site
 from tokenport_server.errors import StartupError
 from tokenport_server.lending import LentModel
 from tokenport_server.loading import ModelOptions
@@ -29,7 +30,7 @@ class Server:
 
     `model` is a transformers or PEFT model, or a wrapper that has `.model` and `.tokenizer`. Leave it alone while it is
     served. `fused=True` serves a copy on the fused decoder instead. The other keywords are the flags of
-    `tokenport serve`, such as `name`, `port`, `grpc_port` and `admin_key`.
+    `tokenport serve`, such as `name`, `port`, `grpc_port` and `api_key`.
     """
 
     def __init__(self, model: Any, tokenizer: Any = None, *, fused: bool = False, **flags: Any) -> None:
@@ -108,6 +109,7 @@ class _Run:
 
     def __init__(self, model: LentModel, options: ModelOptions, site: Site) -> None:
         self.url = self.grpc_address = self.banner = ""
+        self._site = site
         self.settled = threading.Event()  # it is ready, or never will be
         self.ended = threading.Event()
         self._failure: Exception | None = None
@@ -140,8 +142,8 @@ class _Run:
     def _on_ready(self, model: ServedModel | None, grpc: Address, http: Address | None) -> None:
         assert model
         assert http
-        self.url, self.grpc_address = f"http://{http.reachable()}", str(grpc.reachable())
-        self.banner = banner(model, grpc, http)
+        self.url, self.grpc_address = f"{self._site.scheme}://{http.reachable()}", str(grpc.reachable())
+        self.banner = banner(model, grpc, http, self._site)
         self.settled.set()
 
 

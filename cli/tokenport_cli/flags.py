@@ -1,10 +1,14 @@
 """The one way to declare a flag, so that each reads its environment variable."""
 
+import dataclasses
+import re
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast, get_args
 
 import click
+
+from tokenport._keys import check_key
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -25,7 +29,26 @@ def admin_key_option(allows: str) -> Callable[[Command], Command]:
     return option("--admin-key", type=_key, metavar="KEY", help=allows, show_default="these are off")
 
 
+def byte_size(text: str) -> int:
+    """Read a size such as 2GB or 512MiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if match:
+        power = " kmgt".index(match[2] or " ")
+        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise ValueError(f"{text!r} is not a size such as 2GB or 512MiB.")
+
+
+def limit_flags(*kinds: type) -> Callable[[Command], Command]:
+    """A flag for each field of these dataclasses, which are `Annotated[int, HELP]`."""
+    flags = {}
+    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
+        settings: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "default": field.default}
+        if field.name.endswith("_size"):
+            settings = {"type": byte_size, "metavar": "SIZE", "default": f"{cast(int, field.default) >> 20}MiB"}
+        flags[field.name] = option("--" + field.name.replace("_", "-"), help=get_args(field.type)[1], **settings)
+    return stacked(*flags.values())
+
+
 def _key(text: str) -> str:
-    if not all("!" <= character <= "~" for character in text):
-        raise ValueError("A key travels in a header, so it must be printable ASCII without spaces.")
-    return text
+    return text and check_key(text)

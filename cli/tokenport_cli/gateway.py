@@ -7,7 +7,12 @@ from collections.abc import Callable
 
 import click
 
-from tokenport_cli.flags import admin_key_option, option
+from tokenport import Tls
+from tokenport._keys import key_metadata
+from tokenport._tls import read_identity
+from tokenport_cli.access import access_flags, read_keys, warn_if_public
+from tokenport_cli.flags import admin_key_option, limit_flags, option
+from tokenport_gateway.limits import HttpLimits
 
 
 def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -60,6 +65,14 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     help="A web origin that may call the API, besides localhost and editors; * means any. Repeat it for several.",
 )
 @admin_key_option("Allows POST /shutdown, which stops this gateway.")
+@access_flags
+@option("--backend-key", metavar="KEY", help="The API key that the model servers ask for.")
+@option("--backend-key-file", metavar="FILE", help="A file whose first line is that key.")
+@option("--backend-tls", is_flag=True, help="Use TLS to the model servers. --backend-ca and --backend-cert imply it.")
+@option("--backend-ca", metavar="FILE", help="The authority that signed the model servers' certificates.")
+@option("--backend-cert", metavar="FILE", help="A certificate to show the model servers, for mutual TLS.")
+@option("--backend-cert-key", metavar="FILE", help="The private key of --backend-cert.")
+@limit_flags(HttpLimits)
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(
     backends: list[str],
@@ -71,23 +84,63 @@ def gateway(
     port: int,
     cors_origins: tuple[str, ...],
     admin_key: str | None,
+    api_key: tuple[str, ...],
+    api_key_file: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+    backend_key: str | None,
+    backend_key_file: str | None,
+    backend_tls: bool,
+    backend_ca: str | None,
+    backend_cert: str | None,
+    backend_cert_key: str | None,
     exit_with_stdin: bool,
+    **limits: int,
 ) -> None:
     """Serve the OpenAI-compatible HTTP API in front of model servers."""
     from tokenport._pool import Pool, PoolOptions
     from tokenport_gateway.server import create_server, listen
 
     try:
+        keys = read_keys(api_key, api_key_file)
+        read_identity(tls_cert, tls_key)
+        own_keys = read_keys([backend_key] if backend_key else [], backend_key_file)
+        files = backend_ca, backend_cert, backend_cert_key
+        credentials = Tls(*files).credentials() if backend_tls or any(files) else None
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    metadata = key_metadata(own_keys[0] if own_keys else None)
+    if not keys:
+        warn_if_public(host, "HTTP")
+    try:
         listener = listen(host, port)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise click.ClickException(f"Cannot listen on {host}:{port}: {cause}. Try another --port or --host.") from None
-    pool = Pool(backends, PoolOptions(mesh=mesh, max_resumes=max_resumes, resume_seconds=resume_timeout))
-    server = create_server(pool, cors_origins, admin_key=admin_key, grace_seconds=grace_period)
+    pool = Pool(
+        backends,
+        PoolOptions(
+            mesh=mesh,
+            max_resumes=max_resumes,
+            resume_seconds=resume_timeout,
+            credentials=credentials,
+            metadata=lambda: metadata,
+        ),
+    )
+    server = create_server(
+        pool,
+        cors_origins,
+        admin_key=admin_key,
+        grace_seconds=grace_period,
+        api_keys=keys,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        limits=HttpLimits(**limits),
+    )
     if exit_with_stdin:
         _at_end_of_input(lambda: setattr(server, "should_exit", True))
     shown = f"[{host}]" if ":" in host else host
-    click.echo(f"Gateway listening on http://{shown}:{listener.getsockname()[1]}")
+    click.echo(f"Gateway listening on {'https' if tls_cert else 'http'}://{shown}:{listener.getsockname()[1]}")
     server.run([listener])
 
 

@@ -1,20 +1,23 @@
 """The gateway as a child of `tokenport serve`."""
 
 import asyncio
+import dataclasses
 import os
 import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import suppress
 from typing import TextIO, cast
 
 from tokenport_cli.addresses import Address
+from tokenport_cli.health import probe_http
+from tokenport_cli.site import Site
+from tokenport_gateway.limits import HttpLimits
 from tokenport_server.errors import StartupError
 
-_LISTENING = re.compile(r"Gateway listening on http://.*:(\d+)")
+_LISTENING = re.compile(r"Gateway listening on https?://.*:(\d+)")
 _EXIT_SECONDS = 3
 
 
@@ -23,22 +26,21 @@ class GatewayProcess:
 
     _child: subprocess.Popen[str]
 
-    def __init__(self, address: Address, cors_origins: Sequence[str], admin_key: str | None) -> None:
+    def __init__(self, address: Address, site: Site) -> None:
         self.address = address
-        self._cors_origins = cors_origins
-        self._admin_key = admin_key
+        self._site = site
         self._listening = asyncio.Event()
 
-    def start(self, backend: Address) -> None:
+    def start(self, backend: Address, backend_key: str, api_keys: Sequence[str]) -> None:
         self.address.check_free("--port")
         flags = [f"--backend={backend}", f"--host={self.address.host}", f"--port={self.address.port}"]
-        flags += [f"--cors-origin={origin}" for origin in self._cors_origins]
+        flags += [f"--cors-origin={origin}" for origin in self._site.cors_origin]
         # A process group of its own keeps the terminal's Ctrl-C from the child: this process decides when it ends.
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tokenport_cli", "gateway", "--exit-with-stdin", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "TOKENPORT_ADMIN_KEY": self._admin_key or ""},  # any user can read a command line
+            env=self._environment(backend_key, api_keys),
             text=True,
             process_group=0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -59,7 +61,8 @@ class GatewayProcess:
     async def ready(self) -> None:
         """Return when a request to the gateway would be answered."""
         await self._listening.wait()
-        while not await asyncio.to_thread(self._is_healthy):  # noqa: ASYNC110 (another process has no event to await)
+        url = f"{self._site.scheme}://{self.address.reachable()}"
+        while await asyncio.to_thread(probe_http, url, 1):  # noqa: ASYNC110 (another process has no event to await)
             await asyncio.sleep(0.05)
 
     async def stop(self) -> None:
@@ -68,8 +71,10 @@ class GatewayProcess:
             await asyncio.to_thread(self._child.wait, _EXIT_SECONDS)
         self._child.kill()
 
-    def _is_healthy(self) -> bool:
-        with suppress(OSError, HTTPException), closing(HTTPConnection(*self.address.reachable(), timeout=1)) as http:
-            http.request("GET", "/health")
-            return http.getresponse().status == 200
-        return False
+    def _environment(self, backend_key: str, api_keys: Sequence[str]) -> dict[str, str]:
+        """Keys go here, since any user can read a command line. An empty variable counts as unset."""
+        shared = ("admin_key", "tls_cert", "tls_key", *(field.name for field in dataclasses.fields(HttpLimits)))
+        settings = {name: getattr(self._site, name) for name in shared}
+        settings |= {"api_key": " ".join(api_keys), "api_key_file": None, "backend_key": backend_key}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENPORT_BACKEND")}
+        return inherited | {f"TOKENPORT_{name.upper()}": str(value or "") for name, value in settings.items()}

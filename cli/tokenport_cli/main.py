@@ -9,6 +9,7 @@ _COMMANDS = {
     "serve": ("serve", "serve"),
     "model-server": ("serve", "model_server"),
     "gateway": ("gateway", "gateway"),
+    "health": ("health", "health"),
     "bench": ("bench", "bench"),
 }
 

@@ -3,22 +3,25 @@
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
 import click
 
+from tokenport_cli.access import read_keys, warn_if_public
 from tokenport_cli.addresses import Address
 from tokenport_cli.banner import banner
 from tokenport_cli.gateway_process import GatewayProcess
+from tokenport_cli.site import Site
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.errors import StartupError
 from tokenport_server.loading import ModelOptions, load_model
+from tokenport_server.rpc.access import server_credentials
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.loras import Loras
 from tokenport_server.rpc.request_log import RequestLog
@@ -33,19 +36,6 @@ else:
 
 # Gets the model that was loaded at the start, if one was, and the real addresses of gRPC and of HTTP.
 OnReady = Callable[[ServedModel | None, Address, Address | None], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Site:
-    """What an operator chooses about a server, apart from its models. The fields are named for the flags."""
-
-    host: str
-    grpc_port: int
-    port: int | None = None  # None: there is no gateway
-    cors_origin: Sequence[str] = ()
-    admin_key: str | None
-    request_log: str | None
-    log_content: bool
 
 
 def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Site, grace_seconds: float) -> NoReturn:
@@ -64,7 +54,7 @@ def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Sit
     signal.signal(signal.SIGTERM, lambda *_: asyncio.run_coroutine_threadsafe(drain(), loop))
 
     def announce(model: ServedModel | None, grpc: Address, http: Address | None) -> None:
-        click.echo(banner(model or list(loaders), grpc, http))
+        click.echo(banner(model or list(loaders), grpc, http, site))
 
     status = 0
     try:
@@ -80,20 +70,35 @@ def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Sit
 
 async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_ready: OnReady) -> None:
     """POST /shutdown ends it too. Raises StartupError."""
+    try:
+        keys = read_keys(site.api_key, site.api_key_file)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    tls = server_credentials(site.tls_cert, site.tls_key, site.tls_client_ca)
+    if not (keys or site.tls_client_ca):
+        warn_if_public(site.host, "gRPC")
     async with AsyncExitStack() as cleanup:
         address = Address(site.host, site.grpc_port)
         address.check_free("--port" if site.port is None else "--grpc-port")
         request_log = RequestLog(site.request_log, site.log_content) if site.request_log else None
         if request_log:
             cleanup.push_async_callback(asyncio.to_thread, request_log.close)
-        server = RpcServer(catalog, site.admin_key, request_log)
-        address = address._replace(port=await server.start(str(address)))
+        server = RpcServer(catalog, site.admin_key, request_log, limits=site)
+        address = address._replace(port=await server.start(str(address), keys, tls))
         cleanup.push_async_callback(server.stop)
+        if site.health_port is not None:
+            probed = Address(site.host, site.health_port)
+            probed.check_free("--health-port")
+            click.echo(f"Health on {probed._replace(port=await server.start_health(str(probed)))}")
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
         gateway = None
         if site.port is not None:
-            gateway = GatewayProcess(Address(site.host, site.port), site.cors_origin, site.admin_key)
-            gateway.start(backend=address.reachable())
+            backend, backend_key = address.reachable(), ""
+            if keys or tls:  # a port of its own, so that the gateway needs no caller's key and no certificate
+                backend_key = secrets.token_urlsafe()
+                backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key]))
+            gateway = GatewayProcess(Address(site.host, site.port), site)
+            gateway.start(backend, backend_key, keys)
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))
         cleanup.push_async_callback(catalog.close)

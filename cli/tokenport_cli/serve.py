@@ -2,14 +2,18 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
+from click.core import ParameterSource
 
-from tokenport_cli.config import read_config
-from tokenport_cli.flags import admin_key_option, option, stacked
+from tokenport_cli.access import access_flags
+from tokenport_cli.config import read_config, read_settings
+from tokenport_cli.flags import admin_key_option, byte_size, limit_flags, option, stacked
+from tokenport_cli.site import Site
+from tokenport_gateway.limits import HttpLimits
+from tokenport_server.limits import RequestLimits
 from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
@@ -18,16 +22,6 @@ if TYPE_CHECKING:
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
-
-
-def byte_size(text: str) -> int:
-    """Read a size such as 2GB or 512MiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
-    if match:
-        power = " kmgt".index(match[2] or " ")
-        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
-            return size
-    raise ValueError(f"{text!r} is not a size such as 2GB or 512MiB.")
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -200,6 +194,18 @@ _server_flags = stacked(
 )
 
 
+_guard_flags = stacked(
+    access_flags,
+    option("--tls-client-ca", metavar="FILE", help="Mutual TLS: gRPC callers must have a certificate that it signed."),
+    option("--health-port", type=_PORT, help="Also serve gRPC health, and nothing else, on this port without TLS."),
+)
+
+
+def _top_flags() -> list[click.Parameter]:
+    """Those that the top of a TOML file may set."""
+    return click.command()(_guard_flags(limit_flags(RequestLimits, HttpLimits)(lambda: None))).params
+
+
 def model_flags() -> list[click.Parameter]:
     return click.command()(_running_flags(_loading_flags(lambda: None))).params
 
@@ -211,7 +217,7 @@ def running_flags() -> list[click.Parameter]:
 def _run(
     config: Path | None, max_loaded: int | None, idle_unload: int | None, grace_period: float, **given: Any
 ) -> None:
-    from tokenport_cli.running import Site, run
+    from tokenport_cli.running import run
     from tokenport_server.rpc.residency import Limits
 
     if given["log_content"] and not given["request_log"]:
@@ -223,7 +229,10 @@ def _run(
         raise click.UsageError("--config names the models, so give neither MODEL nor --name with it.")
     else:
         try:
-            tables = read_config(config, model_flags())
+            tables = read_config(config, model_flags(), _top_flags())
+            source = click.get_current_context().get_parameter_source
+            settings = read_settings(config, _top_flags())
+            given |= {key: value for key, value in settings.items() if source(key) is ParameterSource.DEFAULT}
         except ValueError as error:
             raise click.ClickException(f"{config}: {error}") from None
     models = [model_options(**shared | table) for table in tables]
@@ -239,6 +248,8 @@ def _run(
 @_server_flags
 @_running_flags
 @_loading_flags
+@_guard_flags
+@limit_flags(RequestLimits, HttpLimits)
 def serve(**given: Any) -> None:
     """Serve a model over gRPC and through the OpenAI API.
 
@@ -255,6 +266,8 @@ def serve(**given: Any) -> None:
 @_server_flags
 @_running_flags
 @_loading_flags
+@_guard_flags
+@limit_flags(RequestLimits)
 def model_server(port: int, **given: Any) -> None:
     """Serve a model over gRPC only.
 

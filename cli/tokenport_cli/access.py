@@ -1,0 +1,44 @@
+"""The keys and certificates that guard a port, as both tiers' commands read them."""
+
+import ipaddress
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from tokenport._keys import check_key
+from tokenport_cli.flags import option, stacked
+
+access_flags = stacked(
+    option("--api-key", multiple=True, metavar="KEY", help="A key that callers must send. Repeat it for several."),
+    option("--api-key-file", metavar="FILE", help="More such keys, one to a line."),
+    option("--tls-cert", metavar="FILE", help="Serve over TLS, with this PEM certificate chain."),
+    option("--tls-key", metavar="FILE", help="The private key of --tls-cert."),
+)
+
+
+def read_keys(given: Sequence[str], file: str | None) -> list[str]:
+    """Raises ValueError, also for a file with no key: a slip must not leave a server open."""
+    keys = [check_key(key) for key in given]
+    if file is None:
+        return keys
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        listed = [check_key(line.strip()) for line in lines if line.strip()]
+    except OSError as error:
+        raise ValueError(f"Cannot read {file}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ValueError(f"{file} must have one key to a line, in UTF-8. {error}") from None
+    if not listed:
+        raise ValueError(f"{file} holds no key.")
+    return keys + listed
+
+
+def warn_if_public(host: str, api: str) -> None:
+    """For a port that asks for no key."""
+    with suppress(OSError, UnicodeError):  # binding says what is wrong with the name
+        found = socket.getaddrinfo(host or "0.0.0.0", None)
+        if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
+            click.echo(f"Warning: anyone who can reach {host} can use the {api} API. Set --api-key.", err=True)

@@ -1,0 +1,77 @@
+"""`tokenport health`: a check for containers, whose images need no other tool for it."""
+
+import ssl
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from urllib.parse import urlsplit
+
+import click
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from tokenport import Tls
+from tokenport_cli.flags import option
+
+
+@click.command()
+@click.argument("address")
+@option("--service", default="", help="The gRPC health service to ask about, such as liveness.")
+@option("--tls", is_flag=True, help="Use TLS for gRPC. --ca and --cert imply it.")
+@option("--ca", metavar="FILE", help="The authority that signed the server's certificate.")
+@option("--cert", metavar="FILE", help="A certificate to show, for mutual TLS.")
+@option("--cert-key", metavar="FILE", help="The private key of --cert.")
+@option(
+    "--timeout", type=click.FloatRange(min=0, min_open=True), default=3, metavar="SECONDS", help="How long to wait."
+)
+def health(
+    address: str, service: str, tls: bool, ca: str | None, cert: str | None, cert_key: str | None, timeout: float
+) -> None:
+    """Exit with 0 if a server is ready, and with 1 if not.
+
+    ADDRESS is a model server's HOST:PORT, or a gateway's URL.
+    """
+    try:
+        secure = Tls(ca, cert, cert_key) if tls or ca or cert or cert_key else None
+        credentials = secure.credentials() if secure else None
+        if "://" in address:
+            problem = probe_http(address, timeout, ca)
+        else:
+            problem = _probe_grpc(address, service, timeout, credentials)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    if problem:
+        raise click.ClickException(f"{address} is not ready: {problem}")
+    click.echo("ready")
+
+
+def probe_http(url: str, timeout: float, ca: str | None = None) -> str | None:
+    """What is wrong, if anything. No secret is sent, and a certificate seldom names 127.0.0.1: only `ca` checks it."""
+    parts = urlsplit(url)
+    try:
+        if parts.scheme == "https":
+            context = ssl.create_default_context(cafile=ca)
+            if not ca:
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection: HTTPConnection = HTTPSConnection(parts.netloc, timeout=timeout, context=context)
+        else:
+            connection = HTTPConnection(parts.netloc, timeout=timeout)
+        with closing(connection):
+            connection.request("GET", parts.path.rstrip("/") or "/health")
+            status = connection.getresponse().status
+    except (OSError, HTTPException) as error:
+        return str(error)
+    return None if status == 200 else f"its status is {status}."
+
+
+def _probe_grpc(address: str, service: str, timeout: float, credentials: grpc.ChannelCredentials | None) -> str | None:
+    options = [("grpc.enable_http_proxy", 0)]
+    channel = (
+        grpc.secure_channel(address, credentials, options) if credentials else grpc.insecure_channel(address, options)
+    )
+    try:
+        with channel:
+            status = HealthStub(channel).Check(HealthCheckRequest(service=service), timeout=timeout).status
+    except grpc.RpcError as error:
+        return str(error.details() or error.code().name)
+    return None if status == HealthCheckResponse.SERVING else "it is not serving."
