@@ -4,15 +4,23 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tokenport import Tls
 from tokenport._keys import key_metadata
+from tokenport._pool import Pool, PoolOptions
 from tokenport._tls import read_identity
 from tokenport_cli.access import access_flags, read_keys, warn_if_public
 from tokenport_cli.flags import admin_key_option, limit_flags, option
+from tokenport_cli.workers import run_workers
 from tokenport_gateway.limits import HttpLimits
+
+if TYPE_CHECKING:
+    from uvicorn import Server
 
 
 def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -57,6 +65,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 )
 @option("--host", default="127.0.0.1", help="The address to listen on.")
 @option("--port", type=click.IntRange(0, 65535), default=8000, help="The port to listen on; 0 picks a free one.")
+@option("--workers", type=click.IntRange(min=1), default=1, help="Processes that share the port; one uses one core.")
 @option(
     "--cors-origin",
     "cors_origins",
@@ -82,6 +91,7 @@ def gateway(
     grace_period: float,
     host: str,
     port: int,
+    workers: int,
     cors_origins: tuple[str, ...],
     admin_key: str | None,
     api_key: tuple[str, ...],
@@ -98,18 +108,17 @@ def gateway(
     **limits: int,
 ) -> None:
     """Serve the OpenAI-compatible HTTP API in front of model servers."""
-    from tokenport._pool import Pool, PoolOptions
-    from tokenport_gateway.server import create_server, listen
+    from tokenport_gateway.server import listen
 
     try:
         keys = read_keys(api_key, api_key_file)
         read_identity(tls_cert, tls_key)
         own_keys = read_keys([backend_key] if backend_key else [], backend_key_file)
         files = backend_ca, backend_cert, backend_cert_key
-        credentials = Tls(*files).credentials() if backend_tls or any(files) else None
+        if tls := Tls(*files) if backend_tls or any(files) else None:
+            tls.credentials()
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    metadata = key_metadata(own_keys[0] if own_keys else None)
     if not keys:
         warn_if_public(host, "HTTP")
     try:
@@ -117,19 +126,13 @@ def gateway(
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise click.ClickException(f"Cannot listen on {host}:{port}: {cause}. Try another --port or --host.") from None
-    pool = Pool(
-        backends,
-        PoolOptions(
-            mesh=mesh,
-            max_resumes=max_resumes,
-            resume_seconds=resume_timeout,
-            credentials=credentials,
-            metadata=lambda: metadata,
-        ),
-    )
-    server = create_server(
-        pool,
-        cors_origins,
+    make_server = partial(
+        _make_server,
+        backends=backends,
+        routing={"mesh": mesh, "max_resumes": max_resumes, "resume_seconds": resume_timeout},
+        backend_tls=tls,
+        backend_key=own_keys[0] if own_keys else None,
+        cors_origins=cors_origins,
         admin_key=admin_key,
         grace_seconds=grace_period,
         api_keys=keys,
@@ -137,11 +140,33 @@ def gateway(
         tls_key=tls_key,
         limits=HttpLimits(**limits),
     )
-    if exit_with_stdin:
-        _at_end_of_input(lambda: setattr(server, "should_exit", True))
     shown = f"[{host}]" if ":" in host else host
     click.echo(f"Gateway listening on {'https' if tls_cert else 'http'}://{shown}:{listener.getsockname()[1]}")
+    if workers > 1 and not exit_with_stdin:  # one model server cannot keep two busy
+        sys.exit(run_workers(workers, make_server, listener))
+    server = make_server(None)
+    if exit_with_stdin:
+        _at_end_of_input(lambda: setattr(server, "should_exit", True))
     server.run([listener])
+
+
+def _make_server(
+    workers_folder: Path | None,
+    *,
+    backends: list[str],
+    routing: dict[str, Any],
+    backend_tls: Tls | None,
+    backend_key: str | None,
+    **settings: Any,
+) -> "Server":
+    """Runs in each worker, so its arguments are plain data."""
+    from tokenport_gateway.core.scrape import Neighbours
+    from tokenport_gateway.core.watch import watched
+    from tokenport_gateway.server import create_server
+
+    credentials, metadata = backend_tls.credentials() if backend_tls else None, key_metadata(backend_key)
+    pool = Pool(backends, watched(PoolOptions(**routing, credentials=credentials, metadata=lambda: metadata)))
+    return create_server(pool, neighbours=Neighbours(workers_folder), **settings)
 
 
 def _at_end_of_input(action: Callable[[], None]) -> None:
