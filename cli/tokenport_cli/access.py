@@ -10,6 +10,7 @@ import click
 
 from tokenport._keys import check_key
 from tokenport_cli.flags import option, stacked
+from tokenport_telemetry.logs import as_line
 
 access_flags = stacked(
     option("--api-key", multiple=True, metavar="KEY", help="A key that callers must send. Repeat it for several."),
@@ -41,4 +42,5 @@ def warn_if_public(host: str, api: str) -> None:
     with suppress(OSError, UnicodeError):  # binding says what is wrong with the name
         found = socket.getaddrinfo(host or "0.0.0.0", None)
         if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
-            click.echo(f"Warning: anyone who can reach {host} can use the {api} API. Set --api-key.", err=True)
+            warning = f"Warning: anyone who can reach {host} can use the {api} API. Set --api-key."
+            click.echo(as_line(warning, "WARNING"), err=True)

@@ -29,6 +29,14 @@ def admin_key_option(allows: str) -> Callable[[Command], Command]:
     return option("--admin-key", type=_key, metavar="KEY", help=allows, show_default="these are off")
 
 
+log_format_option = option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="json makes every line an object, and adds one for each request.",
+)
+
+
 def byte_size(text: str) -> int:
     """Read a size such as 2GB or 512MiB."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())

@@ -15,9 +15,10 @@ from tokenport._keys import key_metadata
 from tokenport._pool import Pool, PoolOptions
 from tokenport._tls import read_identity
 from tokenport_cli.access import access_flags, read_keys, warn_if_public
-from tokenport_cli.flags import admin_key_option, limit_flags, option
+from tokenport_cli.flags import admin_key_option, limit_flags, log_format_option, option
 from tokenport_cli.workers import run_workers
 from tokenport_gateway.limits import HttpLimits
+from tokenport_telemetry.logs import as_line, set_up_logs
 
 if TYPE_CHECKING:
     from uvicorn import Server
@@ -82,6 +83,8 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 @option("--backend-cert", metavar="FILE", help="A certificate to show the model servers, for mutual TLS.")
 @option("--backend-cert-key", metavar="FILE", help="The private key of --backend-cert.")
 @limit_flags(HttpLimits)
+@log_format_option
+@click.option("--model-server-metrics-port", type=int, hidden=True)
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(
     backends: list[str],
@@ -104,10 +107,13 @@ def gateway(
     backend_ca: str | None,
     backend_cert: str | None,
     backend_cert_key: str | None,
+    log_format: str,
+    model_server_metrics_port: int | None,
     exit_with_stdin: bool,
     **limits: int,
 ) -> None:
     """Serve the OpenAI-compatible HTTP API in front of model servers."""
+    set_up_logs(log_format)
     from tokenport_gateway.server import listen
 
     try:
@@ -132,6 +138,7 @@ def gateway(
         routing={"mesh": mesh, "max_resumes": max_resumes, "resume_seconds": resume_timeout},
         backend_tls=tls,
         backend_key=own_keys[0] if own_keys else None,
+        model_server_port=model_server_metrics_port,
         cors_origins=cors_origins,
         admin_key=admin_key,
         grace_seconds=grace_period,
@@ -141,7 +148,7 @@ def gateway(
         limits=HttpLimits(**limits),
     )
     shown = f"[{host}]" if ":" in host else host
-    click.echo(f"Gateway listening on {'https' if tls_cert else 'http'}://{shown}:{listener.getsockname()[1]}")
+    click.echo(as_line(f"Gateway listening on {'https' if tls_cert else 'http'}://{shown}:{listener.getsockname()[1]}"))
     if workers > 1 and not exit_with_stdin:  # one model server cannot keep two busy
         sys.exit(run_workers(workers, make_server, listener))
     server = make_server(None)
@@ -157,6 +164,7 @@ def _make_server(
     routing: dict[str, Any],
     backend_tls: Tls | None,
     backend_key: str | None,
+    model_server_port: int | None,
     **settings: Any,
 ) -> "Server":
     """Runs in each worker, so its arguments are plain data."""
@@ -166,7 +174,7 @@ def _make_server(
 
     credentials, metadata = backend_tls.credentials() if backend_tls else None, key_metadata(backend_key)
     pool = Pool(backends, watched(PoolOptions(**routing, credentials=credentials, metadata=lambda: metadata)))
-    return create_server(pool, neighbours=Neighbours(workers_folder), **settings)
+    return create_server(pool, neighbours=Neighbours(workers_folder, model_server_port), **settings)
 
 
 def _at_end_of_input(action: Callable[[], None]) -> None:

@@ -17,7 +17,7 @@ from tokenport_cli.site import Site
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.errors import StartupError
 
-_LISTENING = re.compile(r"Gateway listening on https?://.*:(\d+)")
+_LISTENING = re.compile(r"Gateway listening on https?://\S*:(\d+)")
 _EXIT_SECONDS = 3
 
 
@@ -31,9 +31,10 @@ class GatewayProcess:
         self._site = site
         self._listening = asyncio.Event()
 
-    def start(self, backend: Address, backend_key: str, api_keys: Sequence[str]) -> None:
+    def start(self, backend: Address, backend_key: str, api_keys: Sequence[str], metrics_port: int) -> None:
         self.address.check_free("--port")
         flags = [f"--backend={backend}", f"--host={self.address.host}", f"--port={self.address.port}"]
+        flags.append(f"--model-server-metrics-port={metrics_port}")
         flags += [f"--cors-origin={origin}" for origin in self._site.cors_origin]
         # A process group of its own keeps the terminal's Ctrl-C from the child: this process decides when it ends.
         self._child = subprocess.Popen(
@@ -50,7 +51,7 @@ class GatewayProcess:
         """Learn the real port and pass the child's output on. Returns when the child exits, or raises StartupError."""
         output = cast(TextIO, self._child.stdout)
         while line := await asyncio.to_thread(output.readline):
-            if match := _LISTENING.match(line):
+            if match := _LISTENING.search(line):
                 self.address = self.address._replace(port=int(match[1]))
                 self._listening.set()
                 break

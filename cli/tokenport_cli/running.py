@@ -24,10 +24,12 @@ from tokenport_server.loading import ModelOptions, load_model
 from tokenport_server.rpc.access import server_credentials
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.loras import Loras
+from tokenport_server.rpc.metrics_port import metrics_port
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
 from tokenport_server.text.model import ServedModel
+from tokenport_telemetry.logs import as_line, json_logs
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -40,7 +42,7 @@ OnReady = Callable[[ServedModel | None, Address, Address | None], None]
 
 def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Site, grace_seconds: float) -> NoReturn:
     """Serve as this process's one job, until a signal. SIGTERM first lets the open calls finish."""
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s")  # unless they are JSON
     logging.getLogger("tokenport_server").setLevel(logging.INFO)
     loaders = {options.name: partial(load_model, options, ProcessBackend) for options in models}
     loop, stopping = new_event_loop(), asyncio.Event()
@@ -54,14 +56,14 @@ def run(models: Sequence[ModelOptions], limits: Limits, preload: bool, site: Sit
     signal.signal(signal.SIGTERM, lambda *_: asyncio.run_coroutine_threadsafe(drain(), loop))
 
     def announce(model: ServedModel | None, grpc: Address, http: Address | None) -> None:
-        click.echo(banner(model or list(loaders), grpc, http, site))
+        click.echo(as_line(banner(model or list(loaders), grpc, http, site)))
 
     status = 0
     try:
         catalog = Catalog(loaders, limits, preload, Loras(models))
         loop.run_until_complete(serve_until(stopping, catalog, site, announce))
     except StartupError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(as_line(f"Error: {error}", "ERROR"), err=True)
         status = 1
     # All is closed by now, but a download may still run in a thread, which an ordinary exit would wait for.
     sys.stdout.flush()
@@ -80,7 +82,7 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
     async with AsyncExitStack() as cleanup:
         address = Address(site.host, site.grpc_port)
         address.check_free("--port" if site.port is None else "--grpc-port")
-        request_log = RequestLog(site.request_log, site.log_content) if site.request_log else None
+        request_log = RequestLog(site.request_log, site.log_content) if site.request_log or json_logs() else None
         if request_log:
             cleanup.push_async_callback(asyncio.to_thread, request_log.close)
         server = RpcServer(catalog, site.admin_key, request_log, limits=site)
@@ -89,7 +91,12 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
         if site.health_port is not None:
             probed = Address(site.host, site.health_port)
             probed.check_free("--health-port")
-            click.echo(f"Health on {probed._replace(port=await server.start_health(str(probed)))}")
+            click.echo(as_line(f"Health on {probed._replace(port=await server.start_health(str(probed)))}"))
+        if site.metrics_port is not None:
+            scraped = Address(site.host, site.metrics_port)
+            scraped.check_free("--metrics-port")
+            port = await cleanup.enter_async_context(metrics_port(*scraped, server.scrape))
+            click.echo(as_line(f"Metrics on http://{scraped._replace(port=port)}/metrics"))
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
         gateway = None
         if site.port is not None:
@@ -98,7 +105,9 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
                 backend_key = secrets.token_urlsafe()
                 backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key]))
             gateway = GatewayProcess(Address(site.host, site.port), site)
-            gateway.start(backend, backend_key, keys)
+            # Through this, the gateway's /metrics speaks for both tiers.
+            port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape))
+            gateway.start(backend, backend_key, keys, port)
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))
         cleanup.push_async_callback(catalog.close)

@@ -10,11 +10,12 @@ from click.core import ParameterSource
 
 from tokenport_cli.access import access_flags
 from tokenport_cli.config import read_config, read_settings
-from tokenport_cli.flags import admin_key_option, byte_size, limit_flags, option, stacked
+from tokenport_cli.flags import admin_key_option, byte_size, limit_flags, log_format_option, option, stacked
 from tokenport_cli.site import Site
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.limits import RequestLimits
 from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
+from tokenport_telemetry.logs import set_up_logs
 
 if TYPE_CHECKING:
     from tokenport_server.loading import ModelOptions
@@ -191,6 +192,8 @@ _server_flags = stacked(
         help="How long open calls get to finish after SIGTERM. The rest then move to another replica.",
     ),
     option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
+    log_format_option,
+    option("--metrics-port", type=_PORT, help="Serve the model server's metrics on this port, at /metrics."),
 )
 
 
@@ -215,8 +218,14 @@ def running_flags() -> list[click.Parameter]:
 
 
 def _run(
-    config: Path | None, max_loaded: int | None, idle_unload: int | None, grace_period: float, **given: Any
+    config: Path | None,
+    max_loaded: int | None,
+    idle_unload: int | None,
+    grace_period: float,
+    log_format: str,
+    **given: Any,
 ) -> None:
+    set_up_logs(log_format)
     from tokenport_cli.running import run
     from tokenport_server.rpc.residency import Limits
 

@@ -24,6 +24,7 @@ class Site(RequestLimits, HttpLimits):
     tls_key: str | None = None
     tls_client_ca: str | None = None
     health_port: int | None = None
+    metrics_port: int | None = None
 
     @property
     def has_keys(self) -> bool:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-import psutil
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import Request
@@ -70,14 +69,12 @@ class Scrape:
 
 
 def _add_up(folder: Path) -> list[Metric]:
-    """A worker that has died keeps its counts, and loses its gauges."""
     families: dict[str, Metric] = {}
     totals: Counter[tuple[str, str, tuple[tuple[str, str], ...]]] = Counter()
     for file in folder.glob("*.prom"):
-        alive = psutil.pid_exists(int(file.stem))
         for family in text_string_to_metric_families(file.read_text(encoding="utf-8")):
             families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-            for sample in family.samples if alive or family.type != "gauge" else ():
+            for sample in family.samples:
                 totals[family.name, sample.name, tuple(sample.labels.items())] += sample.value  # type: ignore[assignment]
     for (name, sample_name, labels), total in totals.items():
         families[name].add_sample(sample_name, dict(labels), total)

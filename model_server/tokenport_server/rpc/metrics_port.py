@@ -1,15 +1,18 @@
 """A port that answers GET /metrics. It runs on the server's loop, so a scrape sees no figure half changed."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
 
 from tokenport_telemetry.metrics import CONTENT_TYPE
 
 _SECONDS = 10
 
 
-async def open_metrics_port(host: str, port: int, scrape: Callable[[], Awaitable[bytes]]) -> asyncio.Server:
+@asynccontextmanager
+async def metrics_port(host: str, port: int, scrape: Callable[[], Awaitable[bytes]]) -> AsyncIterator[int]:
+    """Gives the port, which the system picks if it is 0."""
+
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError):
             async with asyncio.timeout(_SECONDS):
@@ -20,4 +23,5 @@ async def open_metrics_port(host: str, port: int, scrape: Callable[[], Awaitable
                 writer.write(f"HTTP/1.1 {status}\r\n{fields}\r\n\r\n".encode() + body)
                 await writer.drain()
 
-    return await asyncio.start_server(answer, host, port)
+    with closing(await asyncio.start_server(answer, host, port)) as server:
+        yield server.sockets[0].getsockname()[1]
