@@ -13,7 +13,11 @@ from tokenport_server.errors import StartupError
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.hardware import is_out_of_memory
 from tokenport_server.models.lora import another_base, read_tensors
+from tokenport_server.models.own_cache import Continuation, OwnCacheModel
+from tokenport_server.models.probe import Disagreement, Probe
 from tokenport_server.models.quantized.linear import QuantizedLinear
+
+_PROBE_TOKENS = 8  # enough to show a merge that went wrong
 
 
 class TunedCheckpoint(Checkpoint):
@@ -26,8 +30,8 @@ class TunedCheckpoint(Checkpoint):
         self._virtual_tokens = config.num_virtual_tokens if config.is_prompt_learning else 0
         # These work on a call's whole input. The others only replace layers.
         self._wraps = bool(self._virtual_tokens or getattr(config, "alora_invocation_tokens", None))
-        # Merging into rounded weights would round the adapter away.
-        self._merges = not self._wraps and self.quantization is None
+        # Merging into rounded weights would round the adapter away, and replicated layers share their weights.
+        self._merges = not (self._wraps or self.quantization or getattr(config, "layer_replication", None))
         self.fastest_way = "per-sequence" if self._wraps else "fused" if self._merges else "paged"
 
     @property
@@ -44,11 +48,22 @@ class TunedCheckpoint(Checkpoint):
                 return _WholeInput(tuned, keeps_cache=bool(self._virtual_tokens))
             if not self._merges:
                 return base
+            probe = Probe(base, _PROBE_TOKENS)
             try:
                 _untie(base)
-                return tuned.merge_and_unload().requires_grad_(False)
-            except (AttributeError, NotImplementedError, TypeError, ValueError):  # how peft says that it cannot
+                base = tuned.merge_and_unload().requires_grad_(False)
+                probe.check(OwnCacheModel(base, Continuation.REREAD).run_spans)
                 return base
+            except (
+                AttributeError,
+                NotImplementedError,
+                TypeError,
+                ValueError,
+                Disagreement,
+            ):  # how peft refuses, or errs
+                self._merges = False
+        del base, tuned
+        return self.load(device, dtype)
 
     def _attach(self, base: PreTrainedModel) -> Any:
         from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, NoMatchingPeftModuleError
@@ -129,8 +144,9 @@ class _WholeInput(nn.Module):
         self._tuned, self._keeps_cache = tuned, keeps_cache
         self.config, self.device, self.dtype = tuned.config, tuned.device, tuned.dtype
 
-    def forward(self, input_ids: Tensor, use_cache: bool, past_key_values: Any = None) -> Any:
-        model = self._tuned if past_key_values is None else self._tuned.get_base_model()
-        output = model(input_ids=input_ids, use_cache=use_cache and self._keeps_cache, past_key_values=past_key_values)
+    def forward(self, input_ids: Tensor, use_cache: bool, cache: Any = None) -> Any:
+        if cache is not None:
+            return self._tuned.get_base_model()(input_ids=input_ids, use_cache=True, cache=cache)
+        output = self._tuned(input_ids=input_ids, use_cache=use_cache and self._keeps_cache)
         output.logits = output.logits[:, -input_ids.shape[1] :]
         return output

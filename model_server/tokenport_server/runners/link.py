@@ -39,9 +39,12 @@ class Link:
         self._hidden = hidden
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            self._group = dist.ProcessGroupNCCL(self._store, self._rank, self._ranks)
+            dist.init_process_group(
+                "nccl", store=self._store, rank=self._rank, world_size=self._ranks, device_id=device
+            )
+            self._group = dist.group.WORLD
             self.reduce(torch.zeros(1, self._hidden, device=device))  # NCCL takes its memory at first use
-        else:
+        else:  # init_process_group would have gloo listen on the address of the host's name
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
             options._devices, options._threads, options._timeout = [gloo.create_device(hostname=_HOST)], 1, _PATIENCE
