@@ -159,7 +159,8 @@ def _read_flags(given: dict[str, Any], name: str) -> tuple[ModelOptions, Site]:
         if flags[key.replace("_", "-")].name not in usable:
             raise TypeError(f"The keyword {key!r} is about loading a model, and this one is already loaded.")
     values = defaults(serve.params) | read_keywords(serve.params, given)
-    model = {str(flag.name): values[str(flag.name)] for flag in model_flags()} | {"name": values["name"] or name}
+    model = {str(flag.name): values[str(flag.name)] for flag in model_flags()}
+    model["name"] = model["name"] or name
     return model_options(name, **model), Site(**{key: values[key] for key in site_fields})
 
 

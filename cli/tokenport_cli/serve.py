@@ -233,7 +233,7 @@ def _run(
         raise click.UsageError("--log-content needs --request-log.")
     shared = {key: given.pop(key) for key in ("model", *(str(flag.name) for flag in model_flags()))}
     if config is None:
-        tables = [{"model": shared["model"] or _DEFAULT_MODEL}]
+        tables: list[dict[str, Any]] = [{"model": shared["model"] or _DEFAULT_MODEL}]
     elif shared["model"] or shared["name"]:
         raise click.UsageError("--config names the models, so give neither MODEL nor --name with it.")
     else:
