@@ -55,7 +55,7 @@ def create_app(
         redoc_url=None,
     )
     app.openapi = cache(lambda: describe(ROUTES))  # type: ignore[method-assign]
-    return Watch(Edge(KeyCheck(app, keys, _error_shape), cors_origins, _error_shape), figures)
+    return Watch(Edge(KeyCheck(app, keys, _error_shape), cors_origins, _error_shape), app.routes, figures)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -1,12 +1,13 @@
 """Each request's figures, span and log line. None of them holds anything that a caller wrote."""
 
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from time import perf_counter
 
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenport._pool import PoolOptions
@@ -70,8 +71,9 @@ def _hop_metadata() -> tuple[tuple[str, str], ...]:
 class Watch:
     """Goes around `Edge`, so that it sees the requests which that refuses."""
 
-    def __init__(self, app: ASGIApp, figures: Figures) -> None:
+    def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute], figures: Figures) -> None:
         self._app = app
+        self._routes = [route for route in routes if isinstance(route, Route)]
         self._logged = json_logs()
         self.figures = figures
         self.tracer = start_tracing("tokenport-gateway")
@@ -102,7 +104,7 @@ class Watch:
 
     def _end(self, visit: Visit) -> None:
         scope, span, seconds = visit.scope, visit.span, perf_counter() - visit.start
-        route = getattr(scope.get("route"), "path", "other")  # the pattern, since a path is the caller's text
+        route = next((each.path for each in self._routes if each.path_regex.match(scope["path"])), "other")
         status = visit.status if visit.finished or visit.error else _CALLER_LEFT
         self.figures.count(route, status, visit.error, seconds)
         if span:
