@@ -1,0 +1,9 @@
+{{- if not .Values.secrets.existing }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "tokenport.metadata" (list $ "secrets") | nindent 2 }}
+data:
+  hubToken: {{ .Values.secrets.hubToken | toString | b64enc | quote }}
+  apiKeys: {{ join " " .Values.secrets.apiKeys | b64enc | quote }}
+  backendKey: {{ .Values.secrets.backendKey | toString | b64enc | quote }}
+{{- end }}
