@@ -37,6 +37,16 @@ class Bench:
         return sum(owner == request_id for owner, _ in self.events)
 
 
+def test_one_tenants_many_requests_do_not_hold_up_anothers():
+    bench = Bench()
+    for request_id in range(1, 100):
+        bench.add(request_id, [20])
+    bench.engine.add(0, EncodeRequest([Input([7] * 100, [0] * 100)], tenant=b"light"))
+    bench.step()
+    bench.step()
+    assert bench.done(0) == 1
+
+
 def test_callers_share_a_step():
     bench = Bench()
     for request_id in range(16):

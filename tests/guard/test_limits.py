@@ -8,7 +8,9 @@ import pytest
 
 from tokenport_gateway.core import routes
 from tokenport_gateway.limits import HttpLimits
+from tokenport_server.errors import RequestError
 from tokenport_server.limits import RequestLimits
+from tokenport_server.text.request import Chat, Message
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HTTP = HttpLimits(max_body_size=200_000, max_json_depth=10, max_json_values=500, max_json_objects=50, max_prompts=5)
@@ -66,6 +68,12 @@ def test_batches_are_bounded(api, stack):
     assert api.complete(prompt="a" * 160_000).refusal == (413, "request_too_large", None)
     assert stack.backend.streams.empty()
     assert api.complete(prompt=["a"] * 5).status == 200
+
+
+def test_a_vast_earlier_thought_is_not_tokenized(stack):
+    chat = Chat((Message("assistant", "a", reasoning="a" * 3_000_000), Message("user", "b")))
+    with pytest.raises(RequestError, match="the limit is 2,000,000"):
+        stack.model.tokenize(chat)
 
 
 def test_punctuation_inside_a_string_is_not_counted(api):

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -14,7 +14,7 @@ from tokenport_server.errors import Reason, RequestError
 log = logging.getLogger(__name__)
 
 Response = TypeVar("Response")
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 
 _CODES = {
     Reason.INVALID_VALUE: grpc.StatusCode.INVALID_ARGUMENT,

@@ -138,7 +138,7 @@ class ServedModel:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
         limit = max(_MOST_CHARACTERS_TO_TOKENIZE, self.info.context_length * self.tokenizer.longest_piece)
-        if (size := _characters(prompt)) > limit:
+        if (size := _characters(prompt) + _optional_characters(prompt)) > limit:
             raise RequestError(f"The text has {size:,} characters; the limit is {limit:,}.", _field(prompt))
         if isinstance(prompt, Chat):
             return self.template.encode(prompt)
@@ -202,6 +202,13 @@ def _characters(prompt: str | Chat) -> int:
         return len(prompt)
     calls = (call for message in prompt.messages for call in message.calls)
     return sum(len(message.text) for message in prompt.messages) + sum(len(str(call.arguments)) for call in calls)
+
+
+def _optional_characters(prompt: str | Chat) -> int:
+    """Those that a template may leave out, so that they tell nothing of whether a prompt fits."""
+    messages = () if isinstance(prompt, str) else prompt.messages
+    calls = sum(len(call.id) + len(call.name) for message in messages for call in message.calls)
+    return calls + sum(len(message.reasoning) + len(message.call_id) + len(message.name) for message in messages)
 
 
 def _too_long(message: str, prompt: Prompt) -> RequestError:
