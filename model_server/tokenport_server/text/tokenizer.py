@@ -1,8 +1,10 @@
 """A model's tokenizer, and the bytes that each of its tokens stands for."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
@@ -12,6 +14,11 @@ from tokenport_server.errors import StartupError
 # transformers takes a second to import. That is left until a tokenizer loads, when the engine is already starting.
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
+
+_FILES = (
+    *("config.json", "*token*.json", "tokenizer.*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.py"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
 
 
 class Tokenizer:
@@ -94,12 +101,16 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: b
     """Load a checkpoint's tokenizer. `config` is its config.json."""
     import transformers
 
-    if not any(file for pattern in ("*token*", "vocab.*", "*.model") for file in folder.glob(pattern)):
+    if not any(
+        file for pattern in ("*token*.json", "*.tiktoken", "vocab.*", "*.model") for file in folder.glob(pattern)
+    ):
         raise StartupError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     # tokenizer.json is what the model was trained on. AutoTokenizer rebuilds it and may drop steps, and imports torch.
     loader: Any = transformers.TokenizersBackend if (folder / "tokenizer.json").exists() else transformers.AutoTokenizer
     try:
-        pretrained = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with TemporaryDirectory() as scratch:
+            copy = _copy_files(folder, Path(scratch, folder.name))
+            pretrained = loader.from_pretrained(copy, trust_remote_code=trust_remote_code)
     except Exception as error:  # the Rust library raises a bare Exception
         raise StartupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
     if not isinstance(pretrained, transformers.TokenizersBackend):
@@ -110,6 +121,15 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: b
         if getattr(pretrained, role) is None and isinstance(token, int) and token in pretrained.added_tokens_decoder:
             setattr(pretrained, role, pretrained.convert_ids_to_tokens(token))
     return Tokenizer(pretrained)
+
+
+def _copy_files(folder: Path, copy: Path) -> Path:
+    """transformers refuses JSON that an editor gave a byte order mark, and puts a template's into every prompt."""
+    for file in filter(Path.is_file, {file for pattern in _FILES for file in folder.glob(pattern)}):
+        target = copy / file.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(file.read_bytes().removeprefix(BOM_UTF8))
+    return copy
 
 
 def _speller(decoder: Any) -> Callable[[str], bytes]:
