@@ -60,6 +60,7 @@ def parse(raw: bytes, kind: type[B], limits: HttpLimits) -> B:
     for name, harmless in kind.refused.items():
         if data.get(name) is not None and data[name] not in harmless:
             raise unsupported(name, "this is not supported, and ignoring it would change the answer.")
+    data |= {name: int(value) for name, value in data.items() if _is_whole(value)}
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
@@ -99,6 +100,11 @@ def _check_values(container: JsonObject | list[Any], path: tuple[str | int, ...]
             raise invalid(_spell((*path, key)), "a number must be finite.")
         if isinstance(value, dict | list):
             _check_values(value, (*path, key), max_depth)
+
+
+def _is_whole(value: object) -> bool:
+    """JSON has one kind of number, and some languages write 64 as 64.0."""
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
 
 
 def _is_broken_text(value: object) -> bool:

@@ -38,7 +38,7 @@ async def answer(body: CompletionBody, context: Context) -> JsonObject | Streame
     responses: list[pb.GenerateResponse] = await all_of([context.pool.generate(each) for each in requests])
     return envelope(reply_id, "text_completion", responses[0].accepted) | {
         "choices": [
-            choices.write(prompt, _after_echo(response.echo, choice))
+            choices.begin(prompt, response.echo, choice)
             for prompt, response in enumerate(responses)
             for choice in response.choices
         ],
@@ -69,28 +69,27 @@ def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], context
     return requests
 
 
-def _after_echo(echo: pb.Echo, choice: pb.Choice) -> pb.Choice:
-    return pb.Choice(
-        index=choice.index,
-        text=echo.text + choice.text,
-        logprobs=[*echo.logprobs, *choice.logprobs],
-        finish_reason=choice.finish_reason,
-    )
-
-
 class _Choices:
     """Writes choices, or their pieces, numbered through the whole batch."""
 
     def __init__(self, n: int, scored: bool) -> None:
         self.n = n
-        self._logprobs: defaultdict[int, LegacyLogprobs] | None = defaultdict(LegacyLogprobs) if scored else None
+        self._scored = scored
+        self._logprobs: defaultdict[int, LegacyLogprobs] = defaultdict(lambda: LegacyLogprobs(pb.Echo()))
+
+    def begin(self, prompt: int, echo: pb.Echo, choice: pb.Choice) -> JsonObject:
+        """The prompt's echo, which may be empty, and what there is of a choice."""
+        self._logprobs[prompt * self.n + choice.index] = LegacyLogprobs(echo)
+        text, logprobs = echo.text + choice.text, [*echo.logprobs, *choice.logprobs]
+        joined = pb.Choice(index=choice.index, text=text, logprobs=logprobs, finish_reason=choice.finish_reason)
+        return self.write(prompt, joined)
 
     def write(self, prompt: int, choice: pb.Choice) -> JsonObject:
         index = prompt * self.n + choice.index
         return {
             "index": index,
             "text": choice.text,
-            "logprobs": None if self._logprobs is None else self._logprobs[index].columns(choice.logprobs),
+            "logprobs": self._logprobs[index].columns(choice.logprobs) if self._scored else None,
             "finish_reason": FINISH_REASONS.get(choice.finish_reason),
         }
 
@@ -101,7 +100,9 @@ class _Chunks(ChunkEncoder):
         self._choices = choices
 
     def echo(self, prompt: int, echo: pb.Echo) -> bytes:
-        return b"".join(self.delta(prompt, _after_echo(echo, pb.Choice(index=i))) for i in range(self._choices.n))
+        return b"".join(
+            self.chunk(self._choices.begin(prompt, echo, pb.Choice(index=i))) for i in range(self._choices.n)
+        )
 
     def delta(self, prompt: int, piece: pb.Choice) -> bytes:
         # A token whose text is held back still makes a chunk: load tools time the chunks.

@@ -17,8 +17,10 @@ def token_entries(entries: Iterable[pb.TokenLogprob]) -> list[JsonObject]:
 class LegacyLogprobs:
     """The shape of completions, for one choice. Offsets count the characters of its text, across chunks."""
 
-    def __init__(self) -> None:
-        self._offset = 0
+    def __init__(self, echo: pb.Echo) -> None:
+        # A prompt's tokens can spell more than its text: BOS, and the space that SentencePiece puts before a text.
+        spelled, _ = codecs.utf_8_decode(b"".join(entry.token for entry in echo.logprobs), "replace")
+        self._offset = len(echo.text) - len(spelled)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def columns(self, entries: Iterable[pb.TokenLogprob]) -> JsonObject:
@@ -28,7 +30,7 @@ class LegacyLogprobs:
             columns["tokens"].append(_spell(entry.token))
             columns["token_logprobs"].append(_finite(entry) if scored else None)
             columns["top_logprobs"].append(_likeliest(entry) if scored else None)
-            columns["text_offset"].append(self._offset)
+            columns["text_offset"].append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(entry.token))
         return columns
 
