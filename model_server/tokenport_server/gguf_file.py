@@ -84,7 +84,9 @@ def _read_part(path: Path) -> GgufFile:
     try:
         with open(path, "rb") as file:
             if file.read(4) != b"GGUF":
-                raise StartupError(f"{path} is not a GGUF file. Check that the download gave the model itself.")
+                in_folder = path.with_name("config.json").is_file()
+                advice = "Name its folder" if in_folder else "Check that the download gave the model itself"
+                raise StartupError(f"{path} is not a GGUF file. {advice}.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 part, size = _Header(data).read(path), len(data)
     except OSError as error:

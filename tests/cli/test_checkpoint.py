@@ -7,6 +7,7 @@ from tests.processes import SMALL_MODEL
 from tokenport_server import checkpoint
 from tokenport_server.errors import StartupError
 from tokenport_server.fingerprint import fingerprint
+from tokenport_server.gguf_file import read_gguf
 
 TEXT_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 CLUTTER = ["README.md", "onnx/model.onnx", "original/consolidated.00.pth", "training_args.bin", "modeling_mine.py"]
@@ -52,3 +53,10 @@ def test_the_fingerprint_follows_contents_and_not_places(tmp_path):
     assert of(here) == of(there)
     (there / "model.safetensors").write_bytes(weights[:500_000] + bytes(4096) + weights[504_096:])
     assert len({of(here), of(there), of(here, tokenizer="c"), of(here, template="c")}) == 4
+
+
+def test_naming_a_checkpoints_file_points_to_its_folder(tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(StartupError, match="Name its folder"):
+        read_gguf(checkpoint.locate(str(tmp_path / "model.safetensors")))
