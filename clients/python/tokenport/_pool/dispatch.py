@@ -22,6 +22,10 @@ def is_lost(error: TokenportError) -> bool:
     return isinstance(error, UnavailableError) or error.reason == "CANCELLED" or reset
 
 
+def nobody() -> UnavailableError:
+    return UnavailableError("The address has no model server: its name does not resolve.", reason="UNAVAILABLE")
+
+
 class Dispatcher:
     def __init__(self, names: Sequence[str], options: PoolOptions, waiting: Waiting) -> None:
         self.options = options
@@ -45,7 +49,7 @@ class Dispatcher:
     async def first(self, model: str, key: bytes | None, offer: Callable[[Replica], Awaitable[T]]) -> T:
         """A request that is invalid or too large is offered only once. Raises TokenportError."""
         tried: set[Replica] = set()
-        failure: TokenportError | None = None
+        overloaded = lost = not_found = None
         for _ in range(_MOST_OFFERS):
             if self.members.closed:
                 raise closed()
@@ -57,10 +61,12 @@ class Dispatcher:
                 return await offer(replica)
             except (grpc.RpcError, TokenportError) as caught:
                 error = typed(caught)
-            if isinstance(error, ModelNotFoundError):
-                failure = failure or error
-            elif is_lost(error) or error.reason == "OVERLOADED":
-                failure = error if error.reason == "OVERLOADED" else UnavailableError(str(error), reason="UNAVAILABLE")
+            if error.reason == "OVERLOADED":
+                overloaded = error
+            elif is_lost(error):
+                lost = UnavailableError(str(error), reason="UNAVAILABLE")
+            elif isinstance(error, ModelNotFoundError):
+                not_found = error
             else:
                 raise error
-        raise failure or UnavailableError("No model server was found at that address.", reason="UNAVAILABLE")
+        raise overloaded or lost or not_found or nobody()

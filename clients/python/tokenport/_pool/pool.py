@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tokenport._errors import TokenportError, UnavailableError
-from tokenport._pool.dispatch import Dispatcher
+from tokenport._errors import TokenportError
+from tokenport._pool.dispatch import Dispatcher, nobody
 from tokenport._pool.generation import Generation
 from tokenport._pool.members import Replica
 from tokenport._pool.options import PoolOptions
@@ -93,8 +93,7 @@ class Pool:
         replicas = self._members.replicas
         outcomes = await self._members.ask_for_models([replica for replica in replicas if replica.ready] or replicas)
         if not (answered := [outcome for outcome in outcomes if isinstance(outcome, Replica)]):
-            nobody = UnavailableError("No model server was found at that address.", reason="UNAVAILABLE")
-            raise next((outcome for outcome in outcomes if isinstance(outcome, TokenportError)), nobody)
+            raise next((outcome for outcome in outcomes if isinstance(outcome, TokenportError)), nobody())
         union: dict[str, pb.Model] = {}
         for model in (model for replica in answered for model in replica.models):
             if union.setdefault(model.name, model).state != pb.MODEL_STATE_LOADED == model.state:
