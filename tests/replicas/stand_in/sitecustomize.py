@@ -23,7 +23,7 @@ def start_runner(options, vocabulary):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         time.sleep(3600 if "hang" in faults else 0.01)
 
-    capacity = SimpleNamespace(blocks=4096, sequences=64, rows=4096)
+    capacity = SimpleNamespace(blocks=4096, sequences=options.max_sequences or 64, rows=4096)
     runner, info = HashRunner(vocabulary(), before_step), engine_info(vocabulary())
     return SimpleNamespace(runner=runner, info=info, capacity=capacity, prefix_caching=True, adapters=None)
 
