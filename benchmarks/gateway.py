@@ -1,0 +1,175 @@
+"""What a gateway costs, over a backend that makes tokens out of nothing.
+
+    python benchmarks/gateway.py --streams 2000 --rate 10
+
+Each token is one gRPC message and one chunk: nothing is batched. The gateway gets a core for each worker, and the
+backend and the readers share the rest. If those cannot keep the rate up, go by the gateway's CPU time for a chunk.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+from typing import Any, cast
+
+import grpc
+import psutil
+from fleet import Fleet, Service, free_port
+from grpc_health.v1 import health, health_pb2_grpc
+
+from tokenport._pool import CHANNEL_OPTIONS
+from tokenport.v1 import inference_pb2 as pb
+from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
+
+if sys.platform == "win32":
+    from asyncio import run
+else:
+    from uvloop import run
+
+_STAMP = re.compile(rb'"content":"([\d.]+)"')
+
+
+def _event(**fields: Any) -> bytes:
+    return pb.GenerateStreamResponse(**fields).SerializeToString()
+
+
+async def _backend(port: int, rate: float) -> None:
+    """All streams get a token at each step, as from an engine, except the first, which comes at once."""
+    step: asyncio.Event = asyncio.Event()
+    accepted, usage = _event(accepted={"model": "synthetic", "fingerprint": "f"}), _event(usage={"prompt_tokens": 1})
+    delta = _event(delta={"text": "0", "token_ids": [1]})
+
+    async def generate(request: pb.GenerateRequest, context: Any) -> None:
+        await context.write(accepted)
+        for made in range(request.max_tokens):
+            if made:
+                await step.wait()
+            await context.write(delta)
+        await context.write(usage)
+
+    server = grpc.aio.server(options=[("grpc.http2.max_ping_strikes", 0)])
+    handler = grpc.unary_stream_rpc_method_handler(generate, pb.GenerateRequest.FromString)
+    service = grpc.method_handlers_generic_handler("tokenport.v1.InferenceService", {"GenerateStream": handler})
+    server.add_generic_rpc_handlers([service])
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    await server.start()
+    due, parent = time.monotonic(), multiprocessing.parent_process()
+    while parent and parent.is_alive():
+        due = max(due + 1 / rate, time.monotonic())
+        await asyncio.sleep(due - time.monotonic())
+        delta = _event(delta={"text": f"{time.monotonic():.6f}", "token_ids": [1]})
+        step.set()
+        step.clear()
+
+
+def _serve_backend(port: int, rate: float) -> None:
+    run(_backend(port, rate))
+
+
+def _post(tokens: int) -> bytes:
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": tokens})
+    return f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+class _Reader(asyncio.Protocol):
+    """Only counts, since a real client would cost more than the gateway."""
+
+    def __init__(self) -> None:
+        self.chunks = 0
+        self.last = b""
+        self.last_at = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).write(_post(10**9))
+
+    def data_received(self, data: bytes) -> None:
+        self.chunks += data.count(b'"content"')
+        self.last, self.last_at = data, time.monotonic()
+
+
+async def added_latency(gateway: Service, backend: str, rounds: int = 500) -> tuple[float, float]:
+    """Median milliseconds to the first token on an open connection: straight to the backend, and by the gateway."""
+    direct, relayed = [], []
+    reader, writer = await asyncio.open_connection(*gateway.address.split(":"))
+    async with grpc.aio.insecure_channel(backend, CHANNEL_OPTIONS) as channel:
+        stub = InferenceServiceStub(channel)
+        for _ in range(rounds):
+            began = time.perf_counter()
+            async for event in stub.GenerateStream(pb.GenerateRequest(max_tokens=1)):
+                if event.HasField("delta"):
+                    direct.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            writer.write(_post(1))
+            await reader.readuntil(b'"content"')
+            relayed.append(time.perf_counter() - began)
+            await reader.readuntil(b"\r\n0\r\n\r\n")
+    writer.close()
+    return statistics.median(direct) * 1000, statistics.median(relayed) * 1000
+
+
+async def under_load(gateway: Service, streams: int, seconds: float) -> None:
+    loop, (host, port) = asyncio.get_running_loop(), gateway.address.split(":")
+    connections = [await loop.create_connection(_Reader, host, int(port)) for _ in range(streams)]
+    readers, family = [reader for _, reader in connections], gateway.family()
+    async with asyncio.timeout(120):
+        while not all(reader.chunks for reader in readers):  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+    def totals() -> tuple[float, float, float, list[int]]:
+        times = [each.cpu_times() for each in family]
+        user, system = sum(each.user for each in times), sum(each.system for each in times)
+        return time.monotonic(), user, system, [reader.chunks for reader in readers]
+
+    *before, counts_before = totals()
+    await asyncio.sleep(seconds)
+    *after, counts = totals()
+    elapsed, user, system = (end - start for start, end in zip(before, after, strict=True))
+    chunks = sum(counts) - sum(counts_before)
+    delays = [reader.last_at - float(match[1]) for reader in readers if (match := _STAMP.search(reader.last))]
+    print(f"Streams that flowed:  {sum(end > start for start, end in zip(counts_before, counts, strict=True)):,}")
+    print(f"Chunks a second:      {chunks / elapsed:,.0f}, on {(user + system) / elapsed:.2f} cores of the gateway")
+    print(f"CPU for a chunk:      {(user + system) / chunks * 1e6:.0f} us, {system / chunks * 1e6:.0f} of them system")
+    print(f"  so a core relays    {chunks / (user + system):,.0f} a second")
+    print(f"From step to reader:  {statistics.median(delays) * 1000:.0f} ms at the median, with the backend's share")
+    print(f"Gateway memory:       {sum(each.memory_info().rss for each in family) / 1e6:.0f} MB resident")
+    for transport, _ in connections:
+        transport.close()
+
+
+def _pin(gateway: Service, backend: psutil.Process, workers: int) -> None:
+    me = psutil.Process()
+    if hasattr(me, "cpu_affinity") and len(cores := me.cpu_affinity() or []) > workers:
+        for processes, share in ((gateway.family(), cores[:workers]), ([me, backend], cores[workers:])):
+            for process in processes:
+                for thread in process.threads() if psutil.LINUX else ():  # there, each thread has its own
+                    psutil.Process(thread.id).cpu_affinity(share)
+                process.cpu_affinity(share)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--streams", type=int, default=2000, help="`ulimit -n` must be above it")
+    parser.add_argument("--rate", type=float, default=10, help="tokens a second for each stream")
+    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--workers", type=int, default=1)
+    options, port = parser.parse_args(), free_port()
+    backend = multiprocessing.get_context("spawn").Process(target=_serve_backend, args=(port, options.rate))
+    backend.start()
+    with Fleet() as fleet:
+        fleet.callback(backend.kill)
+        gateway = fleet.gateway([f"127.0.0.1:{port}"], f"--workers={options.workers}", "--grace-period=0")
+        _pin(gateway, psutil.Process(backend.pid), options.workers)
+        direct, relayed = run(added_latency(gateway, f"127.0.0.1:{port}"))
+        print(
+            f"First token:          {direct:.2f} ms direct, {relayed:.2f} ms relayed: {relayed - direct:.2f} ms added"
+        )
+        run(under_load(gateway, options.streams, options.seconds))
+
+
+if __name__ == "__main__":
+    main()
