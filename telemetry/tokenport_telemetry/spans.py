@@ -1,5 +1,6 @@
 """One span for each request that a tier serves. This module needs the `tracing` extra."""
 
+import threading
 from collections.abc import Mapping
 
 from opentelemetry import propagate, trace
@@ -7,6 +8,8 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
+
+_FLUSH_SECONDS = 2
 
 
 class Span:
@@ -25,7 +28,7 @@ class Span:
 
     def end(self, name: str, attributes: Mapping[str, str | float | None], failed: bool) -> None:
         self._span.update_name(name)
-        self._span.set_attributes({key: value for key, value in attributes.items() if value not in (None, "")})  # type: ignore[misc]
+        self._span.set_attributes({key: value for key, value in attributes.items() if value not in (None, "")})
         if failed:
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
@@ -46,8 +49,10 @@ class Tracer:
         return Span(self._tracer.start_span(name, parent, trace.SpanKind.SERVER))
 
     def close(self) -> None:
-        """Blocks while the last spans are sent."""
-        self._provider.shutdown()
+        """Blocks while the last spans are sent, but not through all the retries that a collector which is down gets."""
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(_FLUSH_SECONDS)
 
 
 def _exporter(transport: str) -> SpanExporter:

@@ -2,11 +2,19 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from tests.gateway.scripted import HELLO, Backend, running_backend, running_gateway
 from tests.replicas.cluster import wait_until
-from tests.telemetry.reading import KEY, complete, post
+from tests.telemetry.reading import KEY, Scraped, complete, post
+from tokenport._pool import PoolOptions
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core import watch
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -97,3 +105,32 @@ def test_tracing_is_off_unless_it_is_asked_for_and_possible(env, before, warning
     result = run(code + "print(start_tracing('x'), 'opentelemetry' in sys.modules)", **env)
     assert result.stdout.split() == ["None", str(bool(warning))]
     assert warning in result.stderr if warning else not result.stderr
+
+
+def half_an_answer(_, request, context):
+    resumed = request.HasField("resume")
+    yield pb.GenerateStreamResponse(accepted={"fingerprint": "same"})
+    yield pb.GenerateStreamResponse(delta=HELLO[resumed])
+    if resumed:
+        yield pb.GenerateStreamResponse(usage={"completion_tokens": 2})
+
+
+def test_a_resume_is_in_the_span_that_goes_to_a_grpc_collector(monkeypatch):
+    spans = []
+
+    class Collector(otlp_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            spans.extend(request.resource_spans[0].scope_spans[0].spans)
+            return ExportTraceServiceResponse()
+
+    collector = grpc.server(ThreadPoolExecutor(1))
+    otlp_grpc.add_TraceServiceServicer_to_server(Collector(), collector)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{collector.add_insecure_port('127.0.0.1:0')}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    collector.start()
+    monkeypatch.setattr(Backend, "GenerateStream", half_an_answer)
+    with running_backend() as backend, running_gateway(backend.address, options=watch.watched(PoolOptions())) as api:
+        assert api.chat().json["choices"][0]["message"]["content"] == "Hello"
+        assert Scraped(api)("gateway_resumes_total") == 1
+    collector.stop(None).wait()
+    assert [[event.name for event in span.events] for span in spans] == [["resumed"]]
