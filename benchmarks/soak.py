@@ -22,7 +22,13 @@ from fleet import SMALL_MODEL, Fleet, Service
 _PLACES = 8  # sequences in each replica's step, and requests in its queue
 _TOKENS = 32
 _FLAGS = (f"--max-sequences={_PLACES}", f"--max-queue={_PLACES}", "--threads=1", "--context-length=512")
-_BAD = ({"temperature": -1}, {"messages": []}, {"n": 10**6}, {"messages": "sea " * 2000}, {"regex": "("})
+_BAD: tuple[dict[str, Any], ...] = (
+    {"temperature": -1},
+    {"messages": []},
+    {"n": 10**6},
+    {"messages": "sea " * 2000},
+    {"regex": "("},
+)
 _EXPECTED = {"completed", "429", "disconnected", "refused as bad"}
 _MEMORY_SLACK_MB, _FILE_SLACK = 32, 4
 
@@ -104,7 +110,7 @@ def levels(gateway: Service, survivor: Service) -> dict[str, float]:
     found = {"KV blocks in use": survivor.metric("tokenport_kv_blocks_used")}
     for name, service in (("gateway", gateway), ("replica", survivor)):
         found[f"{name} MB"] = sum(each.memory_info().rss for each in service.family()) / 1e6
-        files = (each.num_handles() if os.name == "nt" else each.num_fds() for each in service.family())  # type: ignore[attr-defined]
+        files = (each.num_handles() if os.name == "nt" else each.num_fds() for each in service.family())
         found[f"{name} open files"] = sum(files)
     return found
 

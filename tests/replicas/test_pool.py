@@ -131,7 +131,7 @@ async def test_requests_go_by_model_and_the_list_is_the_union(model):
         for name, answerer in (("x", "x"), ("y", "y"), ("", "x")):
             assert {(await pool.generate(request(str(i), model=name))).accepted.model for i in range(20)} == {answerer}
         assert all(replica.requests for replica in replicas)
-        with pytest.raises(tokenport.ModelNotFoundError):
+        with pytest.raises(tokenport.ModelNotFoundError, match="are: x, y"):
             await pool.generate(request(model="z"))
 
 
@@ -251,3 +251,17 @@ async def test_a_stream_that_is_dropped_is_cancelled(model):
     async with tokenport.AsyncClient(replica.address) as client:
         await anext(await client.generate_stream("Hi", **LONG))
         await until(lambda: not replica.backend.engine.busy)
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+@with_fleet
+async def test_a_client_that_is_dropped_disconnects(model, monkeypatch, kind):
+    monkeypatch.setattr(members, "_RELIST_SECONDS", 0.05)
+    address = (await model.add()).address
+    client = tokenport.Client(address) if kind == "sync" else tokenport.AsyncClient(address)
+    await (asyncio.to_thread(client.models) if kind == "sync" else client.models())
+    (replica,) = client._pool._members.replicas
+    await asyncio.sleep(0.2)
+    assert not replica.closed
+    del client
+    await until(lambda: replica.closed)

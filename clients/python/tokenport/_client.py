@@ -42,8 +42,7 @@ class _Connection:
         )
         self._pool = pool = Pool([address] if isinstance(address, str) else address, options, self._waiting())
         self._timeout = timeout
-        if self._waiting is Blocking:  # its threads would outlive a client that is never closed
-            weakref.finalize(self, lambda: finish(pool.close()))
+        weakref.finalize(self, pool.abandon)  # its watches would outlive a client that is never closed
 
 
 class Client(_Connection):

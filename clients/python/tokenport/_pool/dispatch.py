@@ -66,7 +66,15 @@ class Dispatcher:
             elif is_lost(error):
                 lost = UnavailableError(str(error), reason="UNAVAILABLE")
             elif isinstance(error, ModelNotFoundError):
-                not_found = error
+                not_found = self._with_all_names(error, model, replica)
             else:
                 raise error
         raise overloaded or lost or not_found or nobody()
+
+    def _with_all_names(self, error: ModelNotFoundError, model: str, asked: Replica) -> ModelNotFoundError:
+        """A replica names only its own models."""
+        names = dict.fromkeys(listed.name for each in self.members.replicas if each.ready for listed in each.models)
+        if model in names or len(names) <= len(asked.models):
+            return error
+        message = f"There is no model {model[:100]!r}. The served models are: {', '.join(names)}."
+        return ModelNotFoundError(message, reason=error.reason, field=error.field)

@@ -55,7 +55,7 @@ class Members:
         self._open: set[Replica] = set()  # with those that have left, but still have calls
         self._options = options
         self._waiting = waiting
-        self.closed = False
+        self.closed = self.abandoned = False
 
     @property
     def replicas(self) -> list[Replica]:
@@ -158,9 +158,11 @@ class Members:
 
     async def _relist(self) -> None:
         await self._waiting.sleep(_RELIST_SECONDS)
-        while not self.closed:
+        while not (self.closed or self.abandoned):
             await self.ask_for_models([replica for replica in self.replicas if replica.ready])
             await self._waiting.sleep(_RELIST_SECONDS)
+        if not self.closed:
+            await self.close()
 
 
 def _is_dns_name(name: str) -> bool:

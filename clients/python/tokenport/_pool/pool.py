@@ -41,6 +41,10 @@ class Pool:
         """Open streams end with UnavailableError."""
         await self._members.close()
 
+    def abandon(self) -> None:
+        """Close within a few seconds. It takes no lock, so a finalizer may call it, in whatever thread that runs."""
+        self._members.abandoned = True
+
     def drain(self) -> None:
         """Refuse new calls. The open ones go on, and may still resume."""
         self._draining = True
