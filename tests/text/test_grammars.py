@@ -56,6 +56,39 @@ def test_a_form_allows_only_its_answers(form, good, bad):
     assert not satisfies(grammar, bad)
 
 
+TEXT = {"type": "string"}
+PETS = [{"type": "object", "properties": {"kind": {"const": kind}}} for kind in ("cat", "dog")]
+ALL_OF = {"allOf": [{"type": "object", "properties": {key: TEXT}, "required": [key]} for key in "ab"]}
+KEYED = {"type": "object", "propertyNames": {"$ref": "#/$defs/k"}, "$defs": {"k": TEXT | {"enum": ["a.", "b"]}}}
+GENERATED = {
+    "tag with a default": ({"oneOf": PETS, "discriminator": {"propertyName": "kind"}}, {"kind": "dog"}, {}),
+    "enum as keys": (KEYED | {"additionalProperties": TEXT}, {"a.": "x"}, {"ab": "x"}),
+    "undefined": ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
+    "int64": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -5, 2**63),
+    "float32": ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, 1.5, 10**39),
+    "accents in a reference": ({"$ref": "#/definitions/a é", "definitions": {"a é": TEXT}}, "a", 1),
+    "null for absent": ({"type": "object", "properties": None, "required": None}, {"a": 1}, 1),
+    "unlisted keys": ({"type": "array", "items": PAIR}, [{"z": 1, "a": None}], [{"z": 1, "a": None, "b": 1}]),
+    "keys listed in parts": (ALL_OF, {"a": "", "b": ""}, {"a": ""}),
+    "bracket in a class": (TEXT | {"pattern": r"^[^[\]\p{Lu}\0]+$"}, "a{", "a["),
+    "braces and any character": (TEXT | {"pattern": r"^\<{x}[^]{2}$"}, "<{x}\n.", "<x.."),
+}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("given", "good", "bad"), GENERATED.values(), ids=GENERATED)
+def test_what_schema_generators_write_is_enforced(given, good, bad, strict):
+    grammar = build_grammar(AS_TEXT, schema(given, strict))
+    assert satisfies(grammar, json.dumps(good))
+    assert not satisfies(grammar, json.dumps(bad))
+
+
+def test_a_pattern_loses_only_its_look_around():
+    grammar = build_grammar(AS_TEXT, schema(TEXT | {"pattern": r"^(?!(\.|[)]))\b[a-z.]+@[a-z]+$"}))
+    assert [satisfies(grammar, json.dumps(text)) for text in ("a@b", ".@b", "a")] == [True, True, False]
+    assert satisfies(build_grammar(AS_TEXT, schema(TEXT | {"pattern": r"^(a)\1$"})), '"aa"')
+
+
 CHAIN = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(3500)} | {"3500": {}}
 REFUSED = {
     "malformed": (OutputFormat("json_schema", ('{"type":',)), "not valid JSON"),

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from tokenport_server.errors import RequestError
+from tokenport_server.text.markers import literal
+from tokenport_server.text.patterns import in_rust_syntax
 from tokenport_server.text.recursion import Production, endless
 
 Schema = dict[str, Any]
@@ -19,7 +21,8 @@ WHITESPACE = r"(?: |\n[ \t]{0,20})"
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_LOOK_AROUND = re.compile(r"\(\?<?[=!]|\\[bBk1-9]")  # with word boundaries and back-references
+_LARGEST_BOUND = 10**18  # llguidance counts in 64 bits
+_MOST_KEY_CHARACTERS = 1000  # of an enum that is spelled out again for each object whose keys it lists
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +55,28 @@ def read_object(text: str, field: str) -> dict[str, Any]:
 
 
 def enforceable(schema: Schema, source: Source) -> Schema:
-    """A copy without what says nothing yet stops llguidance and, unless strict, without patterns that it lacks."""
+    """A copy in terms that llguidance knows. Only its patterns, unless strict, may allow more than was asked."""
     schema = json.loads(json.dumps(schema))
     nodes = list(_subschemas(schema))
+    joined = any(map(_joins, nodes))
     for node in nodes:
-        _simplify(node, source)
+        _simplify(node)
+        _fit_pattern(node, source)
+        _fit_keys(node, schema)
+        if node.get("properties") and not joined:
+            close(node)
     productions = (production for node in nodes for production in _productions(node, schema))
     if any("$ref" in node for node in nodes) and endless(productions):
         raise RequestError("The schema is endlessly recursive: no finite value satisfies it.", source.field)
     return schema
+
+
+def close(node: Schema) -> None:
+    """An object that lists its keys seldom says that it wants no others, and a small model never stops adding them."""
+    properties, required = node.get("properties"), node.get("required", [])
+    listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
+    if listed and constraints(node) <= {"type", "properties", "required"}:
+        node["additionalProperties"] = False
 
 
 def with_options(schema: Schema, source: Source) -> Schema:
@@ -125,21 +141,55 @@ def _target(node: Schema, root: Schema) -> Any:
     return target
 
 
-def _simplify(node: Schema, source: Source) -> None:
+def _joins(node: Schema) -> bool:
+    """Whether it holds a value to several schemas at once, so that one of them may list only some of the keys."""
+    if "allOf" in node or ("oneOf" in node and "discriminator" not in node):
+        return True
+    return bool(node.keys() & {"$ref", "anyOf", "oneOf"} and node.keys() & {"properties", "required", "minProperties"})
+
+
+def _simplify(node: Schema) -> None:
     node.pop("x-guidance", None)  # it could switch `lenient` on
-    if node.get("propertyNames") == {"type": "string"}:
-        del node["propertyNames"]
+    for key in ("properties", "required", "items", "enum"):  # Go writes an empty map or list as null
+        if node.get(key, True) is None:
+            del node[key]
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
-    for key in _BOUNDS:  # zod bounds a float by the largest one
-        if isinstance(node.get(key), float) and node[key] * (1 if "max" in key.lower() else -1) > 1e308:
-            del node[key]
-    pattern = node.get("pattern")
-    if isinstance(pattern, str) and _LOOK_AROUND.search(pattern.replace("\\\\", "")):
-        if source.strict:
+    if isinstance(options := node.get("anyOf"), list):  # zod's `undefined`, which `lenient` would take for any value
+        node["anyOf"] = [False if option == {"not": {}} else option for option in options]
+    if isinstance(reference := node.get("$ref"), str):  # zod leaves spaces and accents in it
+        node["$ref"] = quote(reference, safe="#/$%:?&=")
+    for key in _BOUNDS:  # a type such as int64 or double is bounded by its largest value
+        sign = 1 if "max" in key.lower() else -1
+        if isinstance(node.get(key), int | float) and node[key] * sign > _LARGEST_BOUND:
+            if node[key] * sign > 1e308:
+                del node[key]
+            else:
+                node[key] = _LARGEST_BOUND * sign
+
+
+def _fit_pattern(node: Schema, source: Source) -> None:
+    if isinstance(pattern := node.get("pattern"), str):
+        node["pattern"], exact = in_rust_syntax(pattern)
+        if source.strict and not exact:
             problem = f"The keyword `pattern` cannot be enforced with look-around or back-references: {pattern[:200]}"
             raise RequestError(problem, source.field)
-        del node["pattern"]
+
+
+def _fit_keys(node: Schema, root: Schema) -> None:
+    """Says which keys an object has in keywords that llguidance knows."""
+    if isinstance(union := node.get("discriminator"), dict) and isinstance(union.get("propertyName"), str):
+        node.setdefault("required", [union["propertyName"]])  # pydantic needs the tag even where it has a default
+    names = resolve(node.get("propertyNames"), root)
+    if names == {"type": "string"}:
+        del node["propertyNames"]
+    elif isinstance(names, dict) and constraints(names) - {"type"} == {"enum"} and "allOf" not in node:
+        keys = names["enum"]
+        few = isinstance(keys, list) and 0 < len(keys) <= _MOST_KEY_CHARACTERS and set(map(type, keys)) == {str}
+        if few and sum(map(len, keys)) <= _MOST_KEY_CHARACTERS:
+            only = {f"^(?:{'|'.join(map(literal, keys))})$": True}
+            node["allOf"] = [{"patternProperties": only, "additionalProperties": False}]
+            del node["propertyNames"]
 
 
 def _productions(node: Schema, root: Schema) -> Iterator[Production]:

@@ -73,11 +73,6 @@ def _read_tool(text: ToolText, path: str) -> Tool:
     if given.get("type", "object") != "object":
         raise RequestError('A tool\'s parameters must have the type "object".', source.field)
     schema = schemas.enforceable(given | {"type": "object"}, source)
-    # A function takes no argument that it does not list, though schemas seldom say so.
-    properties, required = schema.get("properties"), schema.get("required", [])
-    plain = schemas.constraints(schema) <= {"type", "properties", "required"}
-    listed = isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= set(properties)
-    if plain and listed:
-        schema["additionalProperties"] = False
+    schemas.close(schema)  # also where it lists no argument at all
     function = {"name": text.name, "description": text.description, "parameters": given}
     return Tool(text.name, {"type": "function", "function": function}, schema, source)
