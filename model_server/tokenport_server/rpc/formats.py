@@ -36,10 +36,15 @@ def read_tools(chat: pb.Chat) -> Offer | None:
 def read_calls(message: pb.Message, path: str) -> tuple[Call, ...]:
     if message.tool_calls and message.role != pb.ROLE_ASSISTANT:
         raise RequestError("Only an assistant's turn can have tool calls.", f"{path}tool_calls")
-    return tuple(
-        Call(call.id, call.name, schemas.read_object(call.arguments or "{}", f"{path}tool_calls[{at}].arguments"))
-        for at, call in enumerate(message.tool_calls)
-    )
+    return tuple(Call(call.id, call.name, _past_arguments(call.arguments)) for call in message.tool_calls)
+
+
+def _past_arguments(text: str) -> dict[str, Any]:
+    """Agents send back a call that was cut or malformed, for the model to try again. Templates need an object."""
+    try:
+        return schemas.read_object(text, "arguments")
+    except RequestError:
+        return {} if text.strip() in ("", "null") else {"invalid_arguments": text}
 
 
 def read_variables(chat: pb.Chat) -> dict[str, Any]:

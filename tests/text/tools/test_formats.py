@@ -79,6 +79,16 @@ def test_a_call_cut_anywhere_gives_a_prefix_and_no_markup(form, markers):
 
 @each_format
 @each_spelling
+@pytest.mark.parametrize("formed", [False, True])
+def test_a_call_that_was_not_required_leaks_no_markup_when_cut(form, markers, formed):
+    tokens = encode(form.write([PING]), markers)
+    texts = {parse(form, AUTO, markers, decode(tokens[:end]), True, formed)[0] for end in range(2, len(tokens))}
+    assert texts == {""}
+    assert parse(form, AUTO, markers, "1 <", cut=True)[0] == "1 <"
+
+
+@each_format
+@each_spelling
 def test_the_choice_decides_what_is_allowed(form, markers):
     def allows(text, *choice, **options):
         return satisfies(grammar_for(form, markers, *choice, **options), text, markers)

@@ -33,7 +33,6 @@ class CallParser:
         self._form, self._required, self._formed = form, offer.required, formed
         self._tools = {tool.name: tool for tool in offer.callable}
         head = f"({'|'.join(map(literal, self._tools))}){markers.regex(form.naming)}"
-        self._marker = markers.spelling(form.opening[0])
         self._head = regex.compile(head)
         self._opening = regex.compile(markers.regex((SPACE, *form.opening)))
         self._bare = regex.compile(SPACE + markers.regex(form.opening[1:]) + head) if form.bare_key else None
@@ -59,11 +58,11 @@ class CallParser:
         return text, pieces
 
     def finish(self, cut: bool) -> str:
-        """What was held back in case it became a call, unless it was `cut` after the marker that begins one."""
+        """What was held back in case it became a call, unless it was `cut` on its way to one."""
         if self._required or self._place not in (_Place.START, _Place.TEXT):
             return ""
         held, self._held = self._held, ""
-        return "" if self._marker in held and (cut or self._marker[0] == FLAG) else held
+        return "" if FLAG in held or (cut and len(held.strip()) > 1) else held
 
     def _start(self) -> None:
         bare = self._bare and self._bare.match(self._held, partial=True)
