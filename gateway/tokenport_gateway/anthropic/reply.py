@@ -27,7 +27,9 @@ def anthropic_error(error: ApiError) -> JsonObject:
     """The shape has no place for the field, so the message begins with it."""
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = str(error)
-    if error.param and not message.startswith(error.param):
+    if error.code == "context_length_exceeded":  # it has no codes either: agents shorten their history at these words
+        message = f"prompt is too long. {message}"
+    elif error.param and not message.startswith(error.param):
         message = f"{error.param}: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -1,17 +1,18 @@
 """A Messages request, as a protobuf one."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_gateway.core.body import Int32, JsonObject, json_text
+from tokenport_gateway.core.body import Int32, JsonObject
 from tokenport_gateway.core.chat import (
     ROLES,
     TOOL_MODES,
     Content,
     Part,
+    arguments_text,
     content_parts,
     required,
     template_variables,
@@ -28,7 +29,7 @@ class ContentBlock(Part):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
-    input: JsonObject | None = None
+    input: Any = None
     tool_use_id: str | None = None
     content: Content = None
     is_error: bool | None = None
@@ -115,6 +116,8 @@ def generation(body: MessagesBody, request_id: str) -> pb.GenerateRequest:
 def conversation(body: MessagesBody) -> pb.Chat:
     turns = [pb.Message(role=pb.ROLE_SYSTEM, content=content_parts(body.system, "system"))] if body.system else []
     turns += [message for i, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{i}].content")]
+    if turns and turns[-1].role == pb.ROLE_ASSISTANT and _is_blank(turns[-1]):
+        turns.pop()  # continuing it would trim the end of the template's own heading
     variables = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
     effort = body.output_config.effort if body.output_config else None
     chat = pb.Chat(
@@ -144,13 +147,17 @@ def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
                 yield pb.Message(role=pb.ROLE_TOOL, tool_call_id=block.tool_use_id, content=[*label, *result])
             case "tool_use":
                 name = required(block.name, f"{path}[{i}].name")
-                rest.tool_calls.add(id=block.id, name=name, arguments=json_text(block.input or {}))
+                rest.tool_calls.add(id=block.id, name=name, arguments=arguments_text(block.input))
             case "thinking" | "redacted_thinking":
                 rest.reasoning += block.thinking or ""
             case _:
                 rest.content.append(text_part(block, f"{path}[{i}]"))
     if not blocks or any(block.type != "tool_result" for block in blocks):
         yield rest
+
+
+def _is_blank(turn: pb.Message) -> bool:
+    return not (turn.tool_calls or turn.reasoning or any(part.text.strip() for part in turn.content))
 
 
 def _tool(given: MessagesTool, path: str) -> pb.Tool:

@@ -49,6 +49,22 @@ def tool(name: str, description: str | None, parameters: JsonObject | None, stri
     return pb.Tool(name=name, description=description, parameters=schema, strict=bool(strict))
 
 
+def allow_only(chat: pb.Chat, mode: ToolMode | None, names: Sequence[str]) -> None:
+    """OpenAI's `allowed_tools`: the other tools are not offered."""
+    wanted = set(names)
+    if unknown := wanted - {given.name for given in chat.tools}:
+        raise invalid("tool_choice", f"it allows {min(unknown)[:128]!r}, which is not among the tools.")
+    allowed = [given for given in chat.tools if given.name in wanted]
+    chat.ClearField("tools")
+    chat.tools.extend(allowed)
+    chat.tool_choice = TOOL_MODES[mode or "auto"]
+
+
+def arguments_text(arguments: object) -> str:
+    """A past call's, which a client may have parsed, or left as the text that it could not parse."""
+    return "{}" if arguments in (None, "") else arguments if isinstance(arguments, str) else json_text(arguments)
+
+
 def template_variables(given: JsonObject | None, effort: str | None = None) -> str:
     """A reasoning effort is a hint: it reaches the template, and one that does not know it ignores it."""
     hints: JsonObject = {}

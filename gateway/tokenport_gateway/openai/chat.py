@@ -8,7 +8,7 @@ from tokenport_gateway.core.errors import unsupported
 from tokenport_gateway.core.relay import Streamed
 from tokenport_gateway.core.routes import Context
 from tokenport_gateway.openai.logprobs import token_entries
-from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message, conversation, tool_choice
+from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message, ToolChoice, choose_tools, conversation
 from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
 
 
@@ -17,7 +17,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
     tools: list[FunctionTool] | None = None
-    tool_choice: ToolMode | FunctionTool | None = None
+    tool_choice: ToolMode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -63,8 +63,9 @@ def _generation(body: ChatBody, scored: bool, request_id: str) -> pb.GenerateReq
         parallel_tool_calls=body.parallel_tool_calls,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
-        **tool_choice(body.tool_choice),
     )
+    if body.tool_choice:
+        choose_tools(chat, body.tool_choice)
     return body.request(chat=chat, logprobs=(body.top_logprobs or 0) if scored else None, request_id=request_id)
 
 

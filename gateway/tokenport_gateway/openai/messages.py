@@ -6,8 +6,18 @@ from typing import Any
 import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_gateway.core.body import JsonObject, json_text
-from tokenport_gateway.core.chat import ROLES, TOOL_MODES, Content, Role, ToolMode, content_parts, tool
+from tokenport_gateway.core.body import JsonObject
+from tokenport_gateway.core.chat import (
+    ROLES,
+    TOOL_MODES,
+    Content,
+    Role,
+    ToolMode,
+    allow_only,
+    arguments_text,
+    content_parts,
+    tool,
+)
 from tokenport_gateway.core.errors import invalid, unsupported
 
 # Paths into a protobuf chat, and what OpenAI's request calls them.
@@ -21,7 +31,7 @@ CHAT_PARAMS = {
 
 class CalledFunction(msgspec.Struct):
     name: str
-    arguments: str | JsonObject | None = None
+    arguments: Any = None
 
 
 class ToolCall(msgspec.Struct):
@@ -55,6 +65,15 @@ class FunctionTool(msgspec.Struct):
     function: Function | None = None
 
 
+class AllowedTools(msgspec.Struct):
+    tools: list[FunctionTool]
+    mode: ToolMode | None = None
+
+
+class ToolChoice(FunctionTool):
+    allowed_tools: AllowedTools | None = None
+
+
 def conversation(messages: str | Sequence[Message], tools: Sequence[FunctionTool] | None, **fields: Any) -> pb.Chat:
     turns = [Message("user", messages)] if isinstance(messages, str) else messages
     functions = [_function(each, f"tools[{i}]") for i, each in enumerate(tools or ())]
@@ -65,11 +84,14 @@ def conversation(messages: str | Sequence[Message], tools: Sequence[FunctionTool
     )
 
 
-def tool_choice(choice: ToolMode | FunctionTool | None) -> JsonObject:
-    """The fields of a protobuf chat that say whether to call."""
-    if isinstance(choice, FunctionTool):
-        return {"tool_choice": pb.TOOL_CHOICE_NAMED, "tool_name": _function(choice, "tool_choice").name}
-    return {"tool_choice": TOOL_MODES[choice]} if choice else {}
+def choose_tools(chat: pb.Chat, choice: ToolMode | ToolChoice) -> None:
+    if isinstance(choice, str):
+        chat.tool_choice = TOOL_MODES[choice]
+    elif allowed := choice.allowed_tools:
+        paths = (f"tool_choice.allowed_tools.tools[{i}]" for i in range(len(allowed.tools)))
+        allow_only(chat, allowed.mode, [function.name for function in map(_function, allowed.tools, paths)])
+    else:
+        chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, _function(choice, "tool_choice").name
 
 
 def _function(given: FunctionTool, path: str) -> Function:
@@ -95,6 +117,4 @@ def _message(message: Message, path: str) -> pb.Message:
 
 
 def _call(call: ToolCall) -> pb.ToolCall:
-    arguments = call.function.arguments or "{}"
-    text = arguments if isinstance(arguments, str) else json_text(arguments)
-    return pb.ToolCall(id=call.id, name=call.function.name, arguments=text)
+    return pb.ToolCall(id=call.id, name=call.function.name, arguments=arguments_text(call.function.arguments))

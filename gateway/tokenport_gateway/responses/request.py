@@ -12,6 +12,8 @@ from tokenport_gateway.core.chat import (
     Content,
     Role,
     ToolMode,
+    allow_only,
+    arguments_text,
     content_parts,
     required,
     template_variables,
@@ -29,7 +31,7 @@ class Item(msgspec.Struct):
     summary: Content = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: Any = None
     output: Content = None
 
 
@@ -44,6 +46,11 @@ class ResponsesTool(msgspec.Struct):
 class NamedTool(msgspec.Struct):
     type: str
     name: str | None = None
+
+
+class ToolChoice(NamedTool, omit_defaults=True):
+    mode: ToolMode | None = None
+    tools: list[NamedTool] | None = None
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -66,7 +73,7 @@ class ResponsesBody(SamplingBody, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Int32 | None = None
     tools: list[ResponsesTool] | None = None
-    tool_choice: ToolMode | NamedTool | None = None
+    tool_choice: ToolMode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -115,11 +122,19 @@ def generation(body: ResponsesBody, request_id: str) -> pb.GenerateRequest:
     )
     if body.parallel_tool_calls is False:
         chat.parallel_tool_calls = False
-    if isinstance(body.tool_choice, NamedTool):
-        chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, _function_name(body.tool_choice, "tool_choice")
-    elif body.tool_choice:
-        chat.tool_choice = TOOL_MODES[body.tool_choice]
+    if body.tool_choice:
+        _choose_tools(chat, body.tool_choice)
     return body.request(chat=chat, max_tokens=body.max_output_tokens, request_id=request_id)
+
+
+def _choose_tools(chat: pb.Chat, choice: ToolMode | ToolChoice) -> None:
+    if isinstance(choice, str):
+        chat.tool_choice = TOOL_MODES[choice]
+    elif choice.type == "allowed_tools":
+        names = [_function_name(given, f"tool_choice.tools[{i}]") for i, given in enumerate(choice.tools or ())]
+        allow_only(chat, choice.mode, names)
+    else:
+        chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, _function_name(choice, "tool_choice")
 
 
 def _turns(body: ResponsesBody) -> list[pb.Message]:
@@ -146,7 +161,7 @@ def _turn(item: Item, path: str) -> pb.Message:
             return pb.Message(role=pb.ROLE_ASSISTANT, reasoning="\n".join(part.text for part in parts))
         case "function_call":
             name = required(item.name, f"{path}.name")
-            call = pb.ToolCall(id=item.call_id, name=name, arguments=item.arguments or "{}")
+            call = pb.ToolCall(id=item.call_id, name=name, arguments=arguments_text(item.arguments))
             return pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[call])
         case "function_call_output":
             result = content_parts(item.output, f"{path}.output")
