@@ -55,6 +55,9 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
         raise StartupError(f"--base goes with a PEFT adapter, and {engine.path} is a whole model.")
     if recipe := read_recipe(folder):
         _refuse_extras(engine, "an embedding or reranking model")
+        for option in ("chat_template", "tool_format", "generation_defaults"):
+            if getattr(options, option):
+                raise StartupError(f"--{option.replace('_', '-')} does not apply to {recipe.kind} models.")
         return await load_encoder(options.name, engine, folder, recipe, make_backend)
     config = read_settings(folder / "config.json")
     config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}

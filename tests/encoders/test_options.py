@@ -1,0 +1,20 @@
+import asyncio
+
+import pytest
+
+from tokenport_server.backends.process import ProcessBackend
+from tokenport_server.errors import StartupError
+from tokenport_server.loading import ModelOptions, load_model
+from tokenport_server.options import EngineOptions
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("chat_template", "chat.jinja"), ("tool_format", "hermes"), ("generation_defaults", {"temperature": 0})],
+)
+def test_an_embedder_refuses_what_only_steers_generation(option, value):
+    options = ModelOptions(name="embedder", engine=EngineOptions(path=EMBEDDER), **{option: value})
+    with pytest.raises(StartupError, match=f"--{option.replace('_', '-')} does not apply to embedding models"):
+        asyncio.run(load_model(options, ProcessBackend))
