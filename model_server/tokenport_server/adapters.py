@@ -43,16 +43,17 @@ def unload_adapter(model: ServedModel) -> None:
 
 def _with_own_text(parent: ServedModel, options: ModelOptions, folder: Path) -> ServedModel:
     """An adapter may bring its own template, end tokens and defaults, but the engine has one vocabulary."""
-    tokenizer = load_tokenizer(folder, {}) if has_tokenizer(folder) else parent.tokenizer
-    if tokenizer.pieces[: parent.tokenizer.size] != parent.tokenizer.pieces:
+    saved = load_tokenizer(folder, {}) if has_tokenizer(folder) else parent.tokenizer
+    if saved.pieces[: parent.tokenizer.size] != parent.tokenizer.pieces[: saved.size]:
         raise StartupError(
             f"The adapter in {folder} cannot share a batch, since its tokenizer is not that of {parent.name}. "
             "Serve its folder as the model."
         )
+    tokenizer = saved if saved.size >= parent.tokenizer.size else parent.tokenizer  # a GGUF file pads its own
     own = None if options.chat_template else own_template(folder)
     template = ChatTemplate(own or parent.template.source, tokenizer, options.tool_format)
     generation_config = read_settings(folder / "generation_config.json")
-    ends = {*parent.end_tokens, *end_ids(generation_config), *tokenizer.end_tokens, *template.end_tokens}
+    ends = {*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens, *template.end_tokens}
     defaults = generation_defaults(generation_config, options.generation_defaults) if generation_config else None
     return replace(
         parent,

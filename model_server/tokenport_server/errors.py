@@ -7,6 +7,10 @@ class StartupError(Exception):
     """A model cannot be served. The message is one line: the cause, and what to try."""
 
 
+class MemoryShortage(StartupError):
+    """A model does not fit now, but may once another has been unloaded."""
+
+
 class Reason(StrEnum):
     """Why a request failed. These names reach clients, so they never change."""
 

@@ -1,10 +1,12 @@
 """A real `tokenport serve --config`, on tiny models with random weights."""
 
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import openai
@@ -19,6 +21,7 @@ from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK's word on completions
 
+STAND_IN = Path(__file__).parents[1] / "replicas" / "stand_in"
 KEY = "an-admin-key"
 ADMIN = [("authorization", f"Bearer {KEY}")]
 CONFIG = """
@@ -34,14 +37,16 @@ model = "modèle b"
 
 
 @contextmanager
-def hosting(folder, *flags):
+def hosting(folder, *flags, env=None):
     for name, layers in (("modèle a", 1), ("modèle b", 2)):
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "num_attention_heads": 2}
         (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32_000, **sizes}))
+        (folder / name / "config.json").write_text(
+            json.dumps({"model_type": "llama", "vocab_size": 16_000 * layers, **sizes})
+        )
     (folder / "models.toml").write_text(CONFIG, encoding="utf-8")
     shared = ("--random-weights", "--runner", "paged", "--threads", 1, "--port", 0, "--grpc-port", 0)
-    with Command("serve", "--config", folder / "models.toml", *shared, *flags) as command:
+    with Command("serve", "--config", folder / "models.toml", *shared, *flags, env=env) as command:
         url = command.expect(r"OpenAI API +(\S+)\n")[1]
         with openai.OpenAI(base_url=url, api_key="a-callers-key", max_retries=0) as sdk:
             yield command, sdk, command.expect(r"gRPC +(\S+:\d+)")[1]
@@ -69,9 +74,11 @@ def test_a_day_in_the_life_of_a_server_with_several_models(tmp_path):
         for unlisted in (str(tmp_path / "modèle b"), "distilbert/distilgpt2"):
             with pytest.raises(ModelNotFoundError):
                 client.generate("x", model=unlisted)
-        with pytest.raises(openai.InternalServerError, match="'broken' could not be loaded") as caught:
+        with pytest.raises(
+            openai.InternalServerError, match=r"'broken' could not be loaded.*neither a folder"
+        ) as caught:
             sdk.completions.create(model="broken", prompt="x")
-        assert (caught.value.code, "no such folder" in str(caught.value)) == ("model_load_failed", False)
+        assert (caught.value.code, tmp_path.name in str(caught.value)) == ("model_load_failed", False)
         command.expect("broken could not be loaded.*no such folder")
 
         reply = sdk.completions.create(model="", prompt="private words", max_tokens=3, extra_body={"ignore_eos": True})
@@ -103,12 +110,16 @@ def test_a_day_in_the_life_of_a_server_with_several_models(tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_swaps_under_load_fail_no_request_and_memory_returns(tmp_path):
-    with hosting(tmp_path, "--max-loaded", 1, "--idle-unload", 3) as (command, sdk, _):
+@pytest.mark.parametrize(("swaps", "torch"), [(20, False), (2, True)])
+def test_swaps_under_load_fail_no_request_and_memory_returns(tmp_path, swaps, torch):
+    """Importing torch is nearly all of a swap's time, so the twenty are between processes with a stand-in for it."""
+    stand_in = {"PYTHONPATH": str(STAND_IN), "STAND_IN_FAULT": str(tmp_path / "no fault")}
+    env = None if torch else os.environ | stand_in
+    with hosting(tmp_path, "--max-loaded", 1, "--idle-unload", 2, env=env) as (command, sdk, _):
 
         def ask(model):
-            options = {"prompt": "abc", "max_tokens": 24, "temperature": 0, "extra_body": {"ignore_eos": True}}
-            chunks = list(sdk.completions.create(model=model, stream=True, **options))
+            options = {"prompt": "abc", "max_tokens": 8, "seed": 1, "extra_body": {"ignore_eos": True}}
+            chunks = list(sdk.completions.create(model=model, stream=True, temperature=0, **options))
             assert (chunks[-1].model, chunks[-1].choices[0].finish_reason) == (model, "length")
             return "".join(chunk.choices[0].text for chunk in chunks)
 
@@ -126,7 +137,7 @@ def test_twenty_swaps_under_load_fail_no_request_and_memory_returns(tmp_path):
         def keep_asking(model):
             count = 0
             try:
-                while command.output.count("Loaded ") < 2 + 21 and not failed.is_set():
+                while command.output.count("Loaded ") < 2 + 1 + swaps and not failed.is_set():
                     assert ask(model) == expected[model]
                     count += 1
             except BaseException:
@@ -136,11 +147,13 @@ def test_twenty_swaps_under_load_fail_no_request_and_memory_returns(tmp_path):
 
         with ThreadPoolExecutor(8) as callers:
             counts = list(callers.map(keep_asking, "abababab"))
-        assert min(counts) >= 5
+        assert min(counts) >= max(swaps // 4, 1)
         processes_after, memory_after = level()
         print(f"{sum(counts)} requests; memory {memory / 1e6:.0f} MB before, {memory_after / 1e6:.0f} MB after")
         assert processes_after == processes
         assert memory_after < memory * 1.2
+        if torch:
+            return
 
         ask("a")
         next(child for child in command.children() if "gateway" not in child.cmdline()).kill()

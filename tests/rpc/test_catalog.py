@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenport_server.errors import Reason, RequestError, StartupError
+from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
 from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.residency import Limits
 
@@ -79,13 +79,13 @@ async def test_a_swap_waits_for_the_open_request_and_later_ones_wait_their_turn(
 
 
 @on_a_loop
-async def test_a_failed_load_tells_its_callers_no_path_and_harms_no_other_model(caplog):
+async def test_a_failed_load_tells_its_callers_the_cause_but_no_path_and_harms_no_other_model(caplog):
     host = Host("ab")
     broken, sound = host.ask("a"), host.ask("b")
     await host.finish_load("a", StartupError("/secret/place is cut short."))
     await host.finish_load("b")
     for request in (broken, host.ask("a")):  # the second is refused without another try
-        with pytest.raises(RequestError, match="'a' could not be loaded") as caught:
+        with pytest.raises(RequestError, match=r"'a' could not be loaded.*is cut short") as caught:
             await request
         assert (caught.value.reason, "secret" in str(caught.value)) == (Reason.MODEL_LOAD_FAILED, False)
     assert (await sound, await host.states(), host.catalog.serving) == ("b", ["FAILED", "LOADED"], True)
@@ -97,7 +97,7 @@ async def test_too_little_memory_unloads_another_model_and_fails_no_request():
     host = Host("ab")
     requests = [host.ask("a"), host.ask("b")]
     await host.finish_load("a")
-    await host.finish_load("b", StartupError("Too little memory: the weights take 9 GiB."))
+    await host.finish_load("b", MemoryShortage("The weights take 9 GiB."))
     await host.finish_load("b")
     assert (await asyncio.gather(*requests), await host.states()) == (["a", "b"], ["UNLOADED", "LOADED"])
 

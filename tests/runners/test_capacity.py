@@ -1,6 +1,6 @@
 import pytest
 
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.models.contract import Capacity
 from tokenport_server.options import EngineOptions
 from tokenport_server.runners.capacity import plan_capacity
@@ -36,5 +36,12 @@ def test_a_given_size_is_kept():
 
 
 def test_a_cache_of_no_blocks_is_refused():
-    with pytest.raises(StartupError, match=r"at least 4\.00 MiB"):
+    with pytest.raises(StartupError, match=r"at least 4\.00 MiB") as caught:
         plan(1024, 4 * GIB, kv_cache_bytes=TOKEN)
+    assert not isinstance(caught.value, MemoryShortage)  # no other model need make way
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_bytes": GIB}])
+def test_a_cache_that_finds_no_room_is_a_shortage_of_memory(options):
+    with pytest.raises(MemoryShortage):
+        plan(1024, TOKEN, **options)

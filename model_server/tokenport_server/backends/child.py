@@ -17,7 +17,7 @@ from tokenport_server.backends.vitals import Probed
 from tokenport_server.backends.worker import Inbox, make_engine, run_engine
 from tokenport_server.engine.encoding import EncodeRequest, Input
 from tokenport_server.engine.messages import Vocabulary
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineOptions
 from tokenport_server.recipe import Recipe, read_recipe
 from tokenport_telemetry.logs import set_up_logs
@@ -74,7 +74,7 @@ def _serve(parent: _Parent) -> None:
     try:
         started = start_runner(parent.options.result(), parent.vocabulary.result)
     except StartupError as error:
-        parent.send(wire.Refused(str(error)))
+        parent.send(wire.Refused(str(error), isinstance(error, MemoryShortage)))
         return
     engine = make_engine(started, parent.vocabulary.result())
     gc.collect()
@@ -89,7 +89,7 @@ def _serve_encoder(parent: _Parent, recipe: Recipe) -> None:
     try:
         engine, info = start_encoder(parent.options.result(), recipe)
     except StartupError as error:
-        parent.send(wire.Refused(str(error)))
+        parent.send(wire.Refused(str(error), isinstance(error, MemoryShortage)))
         return
     gc.freeze()
     parent.send(wire.Ready(info))

@@ -18,17 +18,16 @@ from msgspec import msgpack
 
 from tokenport_server.backends import wire
 from tokenport_server.backends.contract import EncodedStream, TokenStream
-from tokenport_server.backends.streams import Streams
+from tokenport_server.backends.streams import Streams, lost_engine
 from tokenport_server.backends.vitals import Pulse
 from tokenport_server.engine.encoding import EncodeRequest
 from tokenport_server.engine.messages import EngineStats, TokenRequest, Vocabulary
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineInfo, EngineOptions
 
 log = logging.getLogger(__name__)
 
 _KILLED = -9  # a child's status after SIGKILL
-_STOPPED = "The model's engine has stopped."
 
 
 class ProcessBackend:
@@ -55,7 +54,7 @@ class ProcessBackend:
         self._send(wire.UseVocabulary(vocabulary))
         verdict = await self._verdict.get()
         if isinstance(verdict, wire.Refused):
-            raise StartupError(verdict.message)
+            raise (MemoryShortage if verdict.for_memory else StartupError)(verdict.message)
         return verdict.info
 
     def generate(self, request: TokenRequest) -> TokenStream:
@@ -66,7 +65,7 @@ class ProcessBackend:
 
     async def load_adapter(self, path: str) -> str:
         if self._exited.is_set():
-            raise StartupError(_STOPPED)
+            raise lost_engine()
         self._adapter_loads.append(digest := asyncio.get_running_loop().create_future())
         self._send(wire.LoadAdapter(path))
         return await digest
@@ -136,10 +135,11 @@ class ProcessBackend:
             message = "The engine was killed while loading, most likely for lack of memory. Try a smaller model."
         else:
             message = f"The engine exited with status {status} while loading the model."
-        self._verdict.put_nowait(wire.Refused(message))
+        self._verdict.put_nowait(wire.Refused(message, for_memory=status == _KILLED))
         self._streams.lose()
-        while self._adapter_loads:
-            self._on_adapter(wire.AdapterLoaded("", _STOPPED))
+        for waiter in self._adapter_loads:
+            if not waiter.done():  # no fault of the adapter's, so the next engine may take it
+                waiter.set_exception(lost_engine())
         self._exited.set()
 
 

@@ -11,7 +11,7 @@ from tokenport_server.engine.messages import EngineStats, TokenEvent, TokenReque
 from tokenport_server.errors import Reason, RequestError
 
 
-def _lost() -> RequestError:
+def lost_engine() -> RequestError:
     return RequestError("The model's engine has stopped.", reason=Reason.UNAVAILABLE)
 
 
@@ -33,7 +33,7 @@ class _Stream:
     async def read(self) -> list[Any]:
         while not self._events:
             if self._lost:
-                raise _lost()
+                raise lost_engine()
             self._arrived.clear()
             await self._arrived.wait()
         events, self._events = self._events, []
@@ -58,7 +58,7 @@ class Streams:
 
     def open(self, request: TokenRequest | EncodeRequest) -> _Stream:
         if self._lost:
-            raise _lost()
+            raise lost_engine()
         request_id = next(self._ids)
         self._send(Add(request_id, request))
         stream = self._open[request_id] = _Stream(lambda choice: self._cancel(request_id, choice))

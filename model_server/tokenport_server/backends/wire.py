@@ -51,6 +51,7 @@ class Refused(Struct, array_like=True, tag=1):
     """The model cannot be served."""
 
     message: str
+    for_memory: bool = False
 
 
 class Stepped(Struct, array_like=True, tag=2):

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import math
-import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from tokenport_server.errors import Reason, RequestError, StartupError
+from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
+from tokenport_server.rpc.load_failure import load_failure
 from tokenport_server.rpc.loras import Lora, Loras
 from tokenport_server.rpc.residency import Limits, Residency, State
 from tokenport_server.text.model import ServedModel
@@ -17,9 +17,6 @@ from tokenport_server.text.model import ServedModel
 log = logging.getLogger(__name__)
 
 Loader = Callable[[], Awaitable[ServedModel]]
-
-# Only an engine knows what its model needs and what its device has free, and it says so in words.
-_FOR_MEMORY = re.compile("Too little memory|for lack of memory")
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ class Catalog:
                         await self._loras.attach(lora, model)
                 return model
         except RequestError as error:
-            raise entry.failure or error from None
+            raise entry.failure or StartupError(str(error)) from None
         finally:
             self._starting = False
 
@@ -107,7 +104,7 @@ class Catalog:
         if not self.serving:
             raise _unavailable("The server is shutting down." if self._draining else "The model is loading.")
         if slot.state is State.FAILED and time.monotonic() < slot.retry_at:
-            raise _load_failure(entry)
+            raise load_failure(entry.name, entry.failure)
         async with self._hold(entry) as model:
             yield model
 
@@ -149,7 +146,7 @@ class Catalog:
             return await self._loras.attach(lora, parent)
         except StartupError as error:
             log.error("%s could not be loaded. %s", lora.name, error)
-            raise _load_failure(lora) from None
+            raise load_failure(lora.name, error) from None
 
     async def unload(self, name: str) -> Listing:
         """Return once the model's open requests have ended and its memory is free. A later request loads it again."""
@@ -268,14 +265,14 @@ class Catalog:
 
     def _fail(self, entry: _Entry, error: Exception) -> None:
         entry.failure = error
-        if not self._residency.failed(entry.name, time.monotonic(), bool(_FOR_MEMORY.search(str(error)))):
+        if not self._residency.failed(entry.name, time.monotonic(), isinstance(error, MemoryShortage)):
             log.info("%s does not fit beside the loaded models, so one of them will make way.", entry.name)
             return
         if not self._starting:
             bug = None if isinstance(error, StartupError) else error
             log.error("%s could not be loaded. %s", entry.name, error, exc_info=bug)
         for turn in _take_waiters(entry):
-            turn.set_exception(_load_failure(entry))
+            turn.set_exception(load_failure(entry.name, error))
 
 
 def _take_waiters(entry: _Entry) -> list[asyncio.Future[ServedModel]]:
@@ -285,10 +282,3 @@ def _take_waiters(entry: _Entry) -> list[asyncio.Future[ServedModel]]:
 
 def _unavailable(message: str) -> RequestError:
     return RequestError(message, reason=Reason.UNAVAILABLE)
-
-
-def _load_failure(entry: _Entry | Lora) -> RequestError:
-    """The cause names the server's files, so only the log has all of it."""
-    cause = ", for lack of memory" if _FOR_MEMORY.search(str(entry.failure)) else ""
-    message = f"The model {entry.name!r} could not be loaded{cause}. The server's log says why, and what to try."
-    return RequestError(message, "model", Reason.MODEL_LOAD_FAILED)

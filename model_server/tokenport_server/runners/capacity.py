@@ -3,7 +3,7 @@
 import logging
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.hardware import format_bytes
 from tokenport_server.options import EngineOptions
@@ -31,9 +31,9 @@ def plan_capacity(options: EngineOptions, context: int, token_bytes: int, free_b
         blocks = sequences * context_blocks
     elif options.kv_cache_bytes is not None:
         if options.kv_cache_bytes > free_bytes:
-            raise StartupError(
+            raise MemoryShortage(
                 f"Too little memory: --kv-cache-size is {format_bytes(options.kv_cache_bytes)}, "
-                f"and the weights leave {format_bytes(free_bytes)} free."
+                f"and the weights leave {format_bytes(free_bytes)} free. Lower it, or free some."
             )
         blocks = options.kv_cache_bytes // block_bytes
     elif gpu:
@@ -43,7 +43,7 @@ def plan_capacity(options: EngineOptions, context: int, token_bytes: int, free_b
         blocks = min(free_bytes // 4 // block_bytes, context_blocks)
 
     if blocks < 1:
-        raise StartupError(
+        raise (MemoryShortage if options.kv_cache_bytes is None else StartupError)(
             f"Too little memory for the KV cache, which needs at least {format_bytes(block_bytes)}. "
             "Raise --kv-cache-size, or free some memory."
         )

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tokenport_server.engine.encoding import EncodingEngine, Input
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.models.checkpoint import one_line
 from tokenport_server.models.encoder import Encoder
 from tokenport_server.models.hardware import choose_device, count_threads, is_out_of_memory
@@ -29,7 +29,7 @@ def start_encoder(options: EngineOptions, recipe: Recipe) -> tuple[EncodingEngin
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise StartupError(f"Too little memory on {device}. Free some, or serve a smaller model.") from error
+            raise MemoryShortage(f"Too little memory on {device}. Free some, or serve a smaller model.") from error
         raise StartupError(f"The {recipe.kind} model in {options.path} does not run: {one_line(error)}") from error
     if recipe.kind == "reranking" and output_size != 1:
         raise StartupError(f"{options.path} is a classifier with {output_size} labels. A reranker has one.")

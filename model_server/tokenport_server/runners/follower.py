@@ -24,8 +24,9 @@ def _listen(pipe: IO[bytes], inbox: "SimpleQueue[bytes]") -> None:
 def _follow(inbox: "SimpleQueue[bytes]") -> None:
     import torch
 
-    from tokenport_server.errors import StartupError
+    from tokenport_server.errors import MemoryShortage, StartupError
     from tokenport_server.models.checkpoint import one_line
+    from tokenport_server.models.hardware import is_out_of_memory
     from tokenport_server.runners.link import Link
     from tokenport_server.runners.opening import open_checkpoint
     from tokenport_server.runners.rank import Rank, map_weights
@@ -37,9 +38,10 @@ def _follow(inbox: "SimpleQueue[bytes]") -> None:
         checkpoint = open_checkpoint(options)
         rank = Rank(map_weights(checkpoint, orders), checkpoint.quantization, orders, link)
     except Exception as error:
-        link.report(str(error) if isinstance(error, StartupError) else one_line(error))
+        cause = str(error) if isinstance(error, StartupError) else one_line(error)
+        link.report(cause, isinstance(error, MemoryShortage) or is_out_of_memory(error))
         threading.Event().wait()  # the first rank says it, and ends all
-    link.report("")
+    link.report()
     link.join(orders.device, checkpoint.config.hidden_size)
     torch.set_num_threads(1)
     while True:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tokenport_server.errors import MemoryShortage, StartupError
+
 _HOST = "127.0.0.1"
 _PATIENCE = timedelta(hours=2)  # only loading is slow, and a dead rank is noticed by other means
 
@@ -27,12 +29,15 @@ class Link:
         )
         self._group: Any = None
 
-    def report(self, failure: str) -> None:
+    def report(self, failure: str = "", for_memory: bool = False) -> None:
         """Tell the first rank that this one has loaded, or why not."""
-        self._store.set(f"rank {self._rank}", f":{failure}")
+        self._store.set(f"rank {self._rank}", f"{for_memory:d}{failure}")
 
-    def report_of(self, rank: int) -> str:
-        return self._store.get(f"rank {rank}").decode()[1:]
+    def wait_for(self, rank: int) -> None:
+        """Returns once that rank has loaded. Raises StartupError."""
+        report = self._store.get(f"rank {rank}").decode()
+        if failure := report[1:]:
+            raise (MemoryShortage if report[0] == "1" else StartupError)(f"Rank {rank} cannot load its part. {failure}")
 
     def join(self, device: torch.device, hidden: int) -> None:
         """Returns when every rank has called it."""

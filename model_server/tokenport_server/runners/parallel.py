@@ -49,8 +49,7 @@ def load_parallel(checkpoint: Checkpoint, options: EngineOptions, device: torch.
             probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
         first = Rank(source, checkpoint.quantization, orders[0], link)
         for rank in range(1, ranks):
-            if failure := link.report_of(rank):
-                raise StartupError(f"Rank {rank} cannot load its part. {failure}")
+            link.wait_for(rank)
         link.join(device, checkpoint.config.hidden_size)
         # A GPU holds only its own rank's cache, and the first has the largest. On a CPU all share one memory.
         kv_heads = sum(len(share.kv_heads) for share in (shares if device.type == "cpu" else shares[:1]))

@@ -9,7 +9,7 @@ import torch
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.step import Runner
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.hardware import choose_device, count_threads, free_memory, is_out_of_memory
@@ -49,7 +49,7 @@ def start_runner(
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise StartupError(
+            raise MemoryShortage(
                 f"Too little memory on {device}. Free some, lower --kv-cache-size, or serve a smaller model."
             ) from error
         place = "" if lent else f" in {options.path}"

@@ -96,7 +96,16 @@ def _paged(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> 
 
 def _per_sequence(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Verified:
     source = checkpoint.load(device, dtype)
-    probe = Probe(source, checkpoint.max_positions)
+    try:
+        probe = Probe(source, checkpoint.max_positions)
+    except (AttributeError, RuntimeError) as error:
+        if not checkpoint.quantization or is_out_of_memory(error):
+            raise
+        raise StartupError(
+            f"This {checkpoint.config.model_type} model does not run as {checkpoint.quantization.name}: "
+            f"{one_line(error)} A model that reads its layers' weights directly cannot be quantized. "
+            "Serve it unquantized, or as a GGUF file with --engine llama.cpp."
+        ) from error
     for continuation in Continuation:
         try:
             probe.check(OwnCacheModel(source, continuation).run_spans)

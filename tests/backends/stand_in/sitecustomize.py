@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tokenport_server.engine.step import Outcome
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineInfo
 
 
@@ -39,6 +39,8 @@ def start_runner(options, vocabulary):
     print("noise from Python", flush=True)
     if options.path == "refuses":
         raise StartupError("No such model.")
+    if options.path == "too large":
+        raise MemoryShortage("It takes 9 GiB.")
     if options.path == "exits":
         os._exit(3)
     if options.path == "stuck loading":

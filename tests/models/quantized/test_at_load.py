@@ -59,6 +59,11 @@ def test_q4_rounds_the_experts_of_a_mixture(tmp_path):
     assert gap(started, model) < 0.002
 
 
+def test_a_model_that_cannot_be_quantized_says_why(tmp_path):
+    save_tiny_model(tmp_path, "mamba")
+    assert_refused(tmp_path, "mamba model does not run as q4.*weights directly.*unquantized", quantize="q4")
+
+
 def test_the_check_at_load_sees_a_fault_in_a_quantized_model(tmp_path, monkeypatch):
     def with_another_base(source):
         weights = take_weights(source)

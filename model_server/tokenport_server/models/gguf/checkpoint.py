@@ -10,7 +10,7 @@ import torch
 from gguf import GGML_QUANT_SIZES
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.gguf_file import read_gguf
 from tokenport_server.models.checkpoint import Checkpoint, one_line
 from tokenport_server.models.gguf import llama, others
@@ -52,7 +52,7 @@ class GgufCheckpoint(Checkpoint):
         stored, held = sum(tensor.nbytes for tensor in tensors.values()), sum(self._held(n, dtype) for n in tensors)
         sizes = f"{format_bytes(held)}, {held / stored:.2f} times their {format_bytes(stored)} in the file"
         if held > (free := free_memory(device)):
-            raise StartupError(
+            raise MemoryShortage(
                 f"Too little memory: the weights take {sizes}, and {device} has {format_bytes(free)} free. "
                 f"Free some, serve a smaller file, or give {_OTHER_ENGINE}."
             )
