@@ -11,26 +11,25 @@ QUESTION = [{"role": "user", "content": "Describe the sea, in French."}]
 WORDS = {"type": "string", "minLength": 100, "maxLength": 104}
 SCHEMA = {"type": "object", "properties": {"a": WORDS, "b": WORDS}, "required": ["a", "b"]}
 SCHEMA["additionalProperties"] = False
-LONG = {"min_tokens": 80}
-THINK = {"chat_template_kwargs": {"think": True}, "thinking_budget": 24}
+THINK = {"chat_template_kwargs": {"think": True}, "thinking_budget": 20}
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
 CHAT, TOOL = {"messages": QUESTION}, {"name": "note", "parameters": SCHEMA}
 HTTP = {
-    "choices": ("/v1/chat/completions", CHAT | LONG | PENALTIES | {"n": 2, "logprobs": True, "top_logprobs": 2}),
-    "schema": ("/v1/chat/completions", CHAT | THINK | {"json_schema": SCHEMA, "max_tokens": 110}),
+    "choices": ("/v1/chat/completions", CHAT | PENALTIES | {"n": 2, "logprobs": True, "top_logprobs": 2}),
+    "schema": ("/v1/chat/completions", CHAT | THINK | {"json_schema": SCHEMA}),
     "tools": (
         "/v1/chat/completions",
-        CHAT | {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required", "max_tokens": 90},
+        CHAT | {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
     ),
-    "echo": ("/v1/completions", LONG | {"prompt": "Été 🌊", "echo": True, "logprobs": 1, "stop": ["e ", "a"]}),
-    "responses": ("/v1/responses", LONG | THINK | {"input": QUESTION, "max_output_tokens": 90}),
-    "messages": ("/v1/messages", CHAT | LONG | THINK | {"stop_sequences": ["e "]}),
+    "echo": ("/v1/completions", {"prompt": "Été 🌊", "echo": True, "logprobs": 1, "stop": ["e ", "a"]}),
+    "responses": ("/v1/responses", THINK | {"input": QUESTION}),
+    "messages": ("/v1/messages", CHAT | THINK | {"stop_sequences": ["e "]}),
 }
 BODIES = {
-    (name, stream): (path, {"seed": 7, "temperature": 1, "max_tokens": 90, "stream": stream} | body)
+    (name, stream): (path, {"seed": 7, "temperature": 1, "stream": stream} | body)
     for stream in (False, True)
     for name, (path, body) in HTTP.items()
-} | {("plain", True): ("/chat", LONG | {"input": "The sea", "seed": 7, "max_new_tokens": 90})}
+} | {("plain", True): ("/chat", {"input": "The sea", "seed": 7})}
 
 _JOINED = {"content", "reasoning", "reasoning_content", "arguments", "text", "delta", "thinking", "partial_json"}
 # Ids and times are new for each request, and cache hits are about the replica.
@@ -67,7 +66,9 @@ def _comparable(reply):
 class Batch:
     """Sends everything at once: through a gateway, and through the Python client straight to the replicas."""
 
-    def __init__(self, api, addresses):
+    def __init__(self, api, addresses, tokens):
+        """`tokens` must outlast the opening of a tool call, which is the last thing to show."""
+        self._lengths = {"min_tokens": tokens, "max_tokens": tokens + 8}
         self._begun = {key: threading.Event() for key in (*BODIES, ("client", True)) if key[1]}
         threads = ThreadPoolExecutor(len(BODIES) + 1)
         self._answers = {key: threads.submit(self._post, api, key) for key in BODIES}
@@ -84,7 +85,9 @@ class Batch:
     def _post(self, api, key):
         path, body = BODIES[key]
         usage = {"stream_options": {"include_usage": True}} if body.get("stream") and "completions" in path else {}
-        connection = api.open("POST", path, body | usage)
+        connection = api.open(
+            "POST", path, body | usage | self._lengths | {"max_output_tokens": self._lengths["max_tokens"]}
+        )
         try:
             connection.sock.settimeout(120)
             response, pieces = connection.getresponse(), []
@@ -98,7 +101,7 @@ class Batch:
 
     def _call(self, addresses):
         with tokenport.Client(addresses) as client:
-            options = {"tools": [TOOL], "tool_choice": "required", "max_tokens": 90, "logprobs": 0}
+            options = {"tools": [TOOL], "tool_choice": "required", "logprobs": 0} | self._lengths
             stream, pieces = client.chat_stream(QUESTION, seed=7, request_id="fixed", **options), []
             for piece in stream:
                 pieces.append(piece)

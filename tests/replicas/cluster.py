@@ -35,9 +35,9 @@ def start_gateway(stack, addresses, *flags):
 class Cluster(ExitStack):
     """One replica at a time is ready, so that a fault hits every request of a batch."""
 
-    def __init__(self, *server_arguments, env=None):
+    def __init__(self, *server_arguments, tokens, env=None):
         super().__init__()
-        self._arguments, self._env = server_arguments, env
+        self._arguments, self._tokens, self._env = server_arguments, tokens, env
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
             self.addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, other)]
 
@@ -46,7 +46,7 @@ class Cluster(ExitStack):
         self.gateway, self.api = start_gateway(self, self.addresses)
         self.replica.expect("gRPC")
         wait_until(lambda: self.api.get("/health").status == 200)
-        self.undisturbed = Batch(self.api, self.addresses).answers()
+        self.undisturbed = Batch(self.api, self.addresses, self._tokens).answers()
 
     def start_next_replica(self):
         self.addresses.reverse()
@@ -62,7 +62,7 @@ class Cluster(ExitStack):
 
     def survives(self, fault, replace=False):
         """Every request of a batch must be resumed, and end as it would have."""
-        before, victim, batch = self.resumes(), self.replica, Batch(self.api, self.addresses)
+        before, victim, batch = self.resumes(), self.replica, Batch(self.api, self.addresses, self._tokens)
         family = [psutil.Process(victim.process.pid), *victim.children()]
         batch.wait_until_under_way()
         fault()

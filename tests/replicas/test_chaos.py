@@ -17,7 +17,7 @@ def cluster(tmp_path_factory):
     template = tmp_path_factory.mktemp("chaos") / "template.jinja"
     template.write_text(TEMPLATE)
     flags = ("--device", "cpu", "--threads", 1, "--grace-period", 0, "--stall-timeout", 4, "--step-tokens", 256)
-    with Cluster(SMALL_MODEL, "--chat-template", template, *flags) as cluster:
+    with Cluster(SMALL_MODEL, "--chat-template", template, *flags, tokens=36) as cluster:
         cluster.start()
         cluster.replica.expect("Runner +fused")
         yield cluster

@@ -1,7 +1,6 @@
 """Draining and restarting, with the real commands over a stand-in for the model."""
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -25,7 +24,7 @@ def env(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(checkpoint, env):
-    with Cluster(checkpoint, "--stall-timeout", 2, env=env) as cluster:
+    with Cluster(checkpoint, "--stall-timeout", 2, tokens=90, env=env) as cluster:
         cluster.start()
         yield cluster
 
@@ -57,20 +56,27 @@ def test_a_caller_may_ping_through_a_quiet_call(cluster):
         assert InferenceServiceStub(channel).Generate(request).usage.completion_tokens == 100
 
 
-def test_a_gateways_workers_finish_what_they_can_and_end_the_rest_with_an_error(cluster):
-    with ExitStack() as stack:
-        gateway, api = start_gateway(stack, cluster.addresses, "--grace-period", 2, "--workers", 2)
-        wait_until(lambda: len(list(filter(has_connections, gateway.children()))) == 2)
-        workers = list(filter(has_connections, gateway.children()))
-        endless, short = begin(api, 4000), begin(api, 50)
-        gateway.process.terminate()
-        wait_until(lambda: api.get("/health").status == 503)
-        assert (api.get("/live").status, api.complete().status) == (200, 503)
-        assert list(short)[-1].choices[0].finish_reason == "length"
-        with pytest.raises(openai.APIError, match="No model server"):
-            list(endless)
-        assert gateway.wait() == 0
-        assert not any(worker.is_running() for worker in workers)
+def test_a_gateway_finishes_what_it_can_and_ends_the_rest_with_an_error(cluster):
+    gateway, api = start_gateway(cluster, cluster.addresses, "--grace-period", 2)
+    endless, short = begin(api, 4000), begin(api, 30)
+    gateway.process.terminate()
+    wait_until(lambda: api.get("/health").status == 503)
+    assert (api.get("/live").status, api.complete().status) == (200, 503)
+    assert list(short)[-1].choices[0].finish_reason == "length"
+    with pytest.raises(openai.APIError, match="No model server"):
+        list(endless)
+    assert gateway.wait() == 0
+
+
+@pytest.mark.slow
+def test_workers_drain_together(cluster):
+    gateway, api = start_gateway(cluster, cluster.addresses, "--workers", 2)
+    wait_until(lambda: len(list(filter(has_connections, gateway.children()))) == 2)
+    workers, streams = list(filter(has_connections, gateway.children())), [begin(api, 100) for _ in range(4)]
+    gateway.process.terminate()
+    assert {list(stream)[-1].choices[0].finish_reason for stream in streams} == {"length"}
+    assert gateway.wait() == 0
+    assert not any(worker.is_running() for worker in workers)
 
 
 def has_connections(process):

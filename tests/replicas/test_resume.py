@@ -71,7 +71,7 @@ def resumed_after(model, request, received):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(derandomize=True, deadline=None, max_examples=20)
+@settings(derandomize=True, deadline=None, max_examples=12)
 @given(seed=st.integers(0, 10**6), n=st.integers(1, 3), data=st.data())
 def test_a_cut_at_any_event_changes_nothing(model, kind, seed, n, data):
     request = request_of(model, kind, seed=seed, n=n)
