@@ -172,8 +172,7 @@ def model_options(
     )
 
 
-_server_flags = stacked(
-    option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
+_residency_flags = stacked(
     option("--max-loaded", type=_COUNT, help="The most models in memory at once.", show_default="all that fit"),
     option(
         "--idle-unload",
@@ -182,6 +181,11 @@ _server_flags = stacked(
         help="Unload a model that has had no request for this long.",
         show_default="never",
     ),
+)
+
+_server_flags = stacked(
+    option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
+    _residency_flags,
     admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
     option("--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, kept 30 days."),
     option(
@@ -206,7 +210,8 @@ _guard_flags = stacked(
 
 def _top_flags() -> list[click.Parameter]:
     """Those that the top of a TOML file may set."""
-    return click.command()(_guard_flags(limit_flags(RequestLimits, HttpLimits)(lambda: None))).params
+    flags = stacked(_residency_flags, _guard_flags, limit_flags(RequestLimits, HttpLimits))
+    return click.command()(flags(lambda: None)).params
 
 
 def model_flags() -> list[click.Parameter]:
@@ -217,14 +222,7 @@ def running_flags() -> list[click.Parameter]:
     return click.command()(_running_flags(lambda: None)).params
 
 
-def _run(
-    config: Path | None,
-    max_loaded: int | None,
-    idle_unload: int | None,
-    grace_period: float,
-    log_format: str,
-    **given: Any,
-) -> None:
+def _run(config: Path | None, grace_period: float, log_format: str, **given: Any) -> None:
     set_up_logs(log_format)
     from tokenport_cli.running import run
     from tokenport_server.rpc.residency import Limits
@@ -244,8 +242,11 @@ def _run(
             given |= {key: value for key, value in settings.items() if source(key) is ParameterSource.DEFAULT}
         except ValueError as error:
             raise click.ClickException(f"{config}: {error}") from None
+    if shared["adapters"] and len(tables) > 1:
+        raise click.UsageError('An adapter has one base. In that model\'s table, write adapter = { NAME = "PATH" }.')
     models = [model_options(**shared | table) for table in tables]
-    run(models, Limits(max_loaded, idle_unload), preload=config is None, grace_seconds=grace_period, site=Site(**given))
+    limits = Limits(given.pop("max_loaded"), given.pop("idle_unload"))
+    run(models, limits, preload=config is None, grace_seconds=grace_period, site=Site(**given))
 
 
 @click.command()

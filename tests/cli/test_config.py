@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from tokenport_cli.config import read_config
 from tokenport_cli.main import main
 from tokenport_cli.serve import model_flags
+from tokenport_server.rpc.residency import Limits
 
 TWO = """
 default = "b 1.5"
@@ -98,3 +99,17 @@ def test_wrong_flags_are_refused_before_anything_starts(arguments, complaint):
     result = CliRunner().invoke(main, arguments)
     assert result.exit_code
     assert complaint in result.output
+
+
+def test_the_top_of_the_file_limits_what_is_loaded_unless_a_flag_does(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr("tokenport_cli.running.run", lambda models, limits, **_: given.append(limits))
+    (tmp_path / "models.toml").write_text(f"max_loaded = 1\nidle_unload = 9\n{TWO}", encoding="utf-8")
+    CliRunner().invoke(main, ["serve", "--config", str(tmp_path / "models.toml"), "--idle-unload", "5"])
+    assert given == [Limits(max_loaded=1, idle_seconds=5)]
+
+
+def test_an_adapter_for_several_models_is_sent_to_its_bases_table(tmp_path):
+    (tmp_path / "models.toml").write_text(TWO, encoding="utf-8")
+    result = CliRunner().invoke(main, ["serve", "--config", str(tmp_path / "models.toml"), "--adapter", "x=y"])
+    assert (result.exit_code, "An adapter has one base" in result.output) == (2, True)

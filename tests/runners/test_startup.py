@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineInfo
 from tokenport_server.runners import startup
 
@@ -100,6 +100,15 @@ def test_an_impossible_option_is_named(folder, options, cause):
 def test_a_config_that_cannot_be_served_is_explained(folder, fields, cause):
     edit_config(folder, **fields)
     assert_refused(folder, cause)
+
+
+@pytest.mark.parametrize(("vocab", "kind"), [(VOCAB, MemoryShortage), (2**36, StartupError)])
+def test_only_a_model_that_could_fit_has_others_make_way(folder, monkeypatch, vocab, kind):
+    monkeypatch.setattr("tokenport_server.models.checkpoint.free_memory", lambda _: 0)
+    edit_config(folder, vocab_size=vocab)
+    with pytest.raises(StartupError, match="Too little memory") as caught:
+        start(folder)
+    assert caught.type is kind
 
 
 def test_a_checkpoints_own_code_runs_when_trusted(folder):

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.errors import MemoryShortage, StartupError
-from tokenport_server.models.hardware import format_bytes, free_memory, is_out_of_memory
+from tokenport_server.models.hardware import format_bytes, free_memory, is_out_of_memory, total_memory
 from tokenport_server.models.quantized.bitsandbytes import configure
 from tokenport_server.models.quantized.placing import PackedFiles, round_layers, spread, weight_bytes
 from tokenport_server.models.quantized.quantization import Quantization
@@ -107,7 +107,8 @@ class Checkpoint:
         if needed > free:
             holder = "this machine" if self._device_map else device
             advice = "or serve a smaller model" if self.quantization else "give --quantize q4, or serve a smaller model"
-            raise MemoryShortage(
+            could_fit = self._device_map or needed <= total_memory(device)  # or no other model need make way
+            raise (MemoryShortage if could_fit else StartupError)(
                 f"Too little memory: the weights take {format_bytes(needed)}, and {holder} has {format_bytes(free)} "
                 f"free. Free some, {advice}."
             )

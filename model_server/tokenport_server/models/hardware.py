@@ -81,6 +81,11 @@ def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:
     return free
 
 
+def total_memory(device: torch.device) -> int:
+    """The most that could ever be free."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
 def _read(path: Path) -> list[str]:
     try:
         return path.read_text().split()
