@@ -23,7 +23,7 @@ _ROLES: dict[int, Role] = {
 
 
 def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
-    settings = {name: getattr(request, name) for name in RULES if request.HasField(name)}  # type: ignore[arg-type]
+    settings = {name: getattr(request, name) for name in RULES if request.HasField(name)}
     for name, value in settings.items():
         RULES[name].check(name, value)
     _LOGPROBS.check("logprobs", request.logprobs)

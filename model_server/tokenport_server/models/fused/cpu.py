@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.batch import Ints, PackedBatch
+from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import attention, compiler, products, records
 from tokenport_server.kernels.cpu.codes import level_stride
 from tokenport_server.kernels.cpu.decoder import run_halves
@@ -17,6 +18,7 @@ from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32, STRIP
 from tokenport_server.kernels.cpu.team import Team
 from tokenport_server.models.contract import Capacity
 from tokenport_server.models.fused.weights import AdapterWeights, DecoderWeights, LayerWeights
+from tokenport_server.models.low_rank import runs_of
 
 _NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
 _LINEARS = ("qkv", "out", "gate_up", "down")
@@ -120,20 +122,24 @@ class CpuDecoder:
             level_stride=level_bytes,
             scratch_floats=scratch,
         )
+        self._capacity = capacity
         self._buffers, self._residual, self._update = arena, arrays["residual"], arrays["update"]
         self._logits = torch.empty(0, int(self._model["head"]["strips"]) * STRIP)
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        rows, wanted = len(batch.tokens), len(batch.logit_rows)
+        rows, wanted, longest = len(batch.tokens), len(batch.logit_rows), batch.lengths.max()
+        limit = self._capacity
+        if rows > limit.rows or longest > limit.context_length or batch.block_tables.max() >= limit.blocks:
+            raise ValueError(f"the step does not fit {limit}")  # the kernels check no bounds
         self._residual[:rows] = self._update[:rows] = 0
         self._residual[:rows, : self._shape.hidden] = self._embedding[torch.from_numpy(batch.tokens)].float().numpy()
         if wanted > len(self._logits):
             self._logits = torch.empty(wanted, self._logits.shape[1])
         sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
-        runs = _adapter_runs(batch)
+        runs = [(span.start, span.stop, slot) for span, slot in runs_of(batch)]
         given = batch.positions, batch.slots, sequences, batch.row_starts, batch.block_tables, batch.logit_rows, runs
         arrays = [np.ascontiguousarray(array, np.int32) for array in given]
-        sizes = rows, batch.block_tables.shape[1], batch.lengths.max(), wanted, len(runs)
+        sizes = rows, batch.block_tables.shape[1], longest, wanted, len(runs)
         step = np.array([(*(array.ctypes.data for array in arrays), *sizes, self._logits.data_ptr())], records.STEP)[0]
         first, head = 0, 2 * len(self._layers)
         while self._reduce and first < head:
@@ -144,17 +150,8 @@ class CpuDecoder:
         return self._logits[:wanted, : self._shape.vocab].contiguous()
 
 
-def _filled(record_type: "np.dtype[np.void]", **fields: object) -> np.void:
+def _filled(record_type: "np.dtype[np.void]", **fields: Any) -> np.void:
     record: np.void = np.zeros(1, record_type)[0]
     for name, value in fields.items():
-        record[name] = value  # type: ignore[call-overload]
+        record[name] = value
     return record
-
-
-def _adapter_runs(batch: PackedBatch) -> Ints:
-    """(first row, end row, slot) for each run of neighbours that share an adapter."""
-    if batch.adapters is None:
-        return np.zeros((0, 3), np.int32)
-    edges = np.flatnonzero(np.diff(batch.adapters, prepend=-1, append=-1))
-    runs = np.stack([batch.row_starts[edges[:-1]], batch.row_starts[edges[1:]], batch.adapters[edges[:-1]]], axis=1)
-    return runs[runs[:, 2] > 0]
