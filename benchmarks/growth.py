@@ -168,7 +168,7 @@ async def _run() -> list[str]:
     failed, serial = [], itertools.count()
     click.echo(f"{'':<20}{'size':>14}{'milliseconds':>16}{'growth':>8}{'megabytes':>16}{'growth':>8}")
     async with _serving() as session:
-        least = await _cost(session, {}, serial)
+        least = (await _cost(session, {}, serial))[0], 0  # times add up, but peaks do not
         for name, (size, fields) in CASES.items():
             usual, large = [await _cost(session, fields(each), serial) for each in (size, 10 * size)]
             row = f"{name:<20}{size:>7}{10 * size:>7}"

@@ -12,6 +12,6 @@ class HttpLimits:
     max_body_size: Annotated[int, "The largest HTTP body."] = 32 * 2**20
     max_json_depth: Annotated[int, "The deepest nesting in a body."] = 128
     max_json_values: Annotated[int, "The most values in a body, such as token ids."] = 2**20
-    max_json_objects: Annotated[int, "The most objects and arrays in a body."] = 2**17
+    max_json_objects: Annotated[int, "The most objects and arrays in a body."] = 2**15
     max_prompts: Annotated[int, "The most prompts in a batch of completions."] = 2048
     stall_seconds: Annotated[int, "Cut off a caller that stops sending its body, or reading, for so long."] = 30

@@ -9,6 +9,7 @@ from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Body, Int32, Int64, JsonObject, json_text
 from tokenport_gateway.core.errors import invalid, unsupported
 
+_MOST_BIASES = 2**16  # checked here, since converting them is the costly part
 _PASSED_ON = (
     *("model", "min_tokens", "stop_token_ids", "ignore_eos", "seed", "temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority"),
@@ -71,6 +72,8 @@ class SamplingBody(Body, kw_only=True):
         formats = self.formats()
         if len(formats) > 1:
             raise invalid(list(formats)[1], f"give only one of {' and '.join(formats)}.")
+        if self.logit_bias and len(self.logit_bias) > _MOST_BIASES:
+            raise invalid("logit_bias", f"it has {len(self.logit_bias):,} ids; the limit is {_MOST_BIASES:,}.")
         shared = {name: getattr(self, name) for name in _PASSED_ON}
         shared["logit_bias"] = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
         shared["output_format"] = next(iter(formats.values()), None)
