@@ -25,6 +25,8 @@ _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_na
 _OWN_PORT = ("grpc.so_reuseport", 0)  # or a second server shares the port without a word
 # Callers find a frozen server by pinging it. By default gRPC hangs up on one that pings through a long quiet call.
 _ANY_PINGS = (("grpc.keepalive_permit_without_calls", 1), ("grpc.http2.max_ping_strikes", 0))
+# gRPC drops the calls of a burst past 1,000 that have not reached their handler. Our own queue refuses with a reason.
+_ANY_BURST = (("grpc.server.max_pending_requests", 2**16), ("grpc.server.max_pending_requests_hard_limit", 2**16))
 _LIVENESS = "liveness"  # a health service that is SERVING for as long as the event loop answers
 _GRACE_SECONDS = 1
 
@@ -51,7 +53,7 @@ class RpcServer:
         """Listen on HOST:PORT, and return the port, which the system picks if it is 0."""
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
-        options = (_OWN_PORT, largest, *_ANY_PINGS)
+        options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST)
         server = grpc.aio.server(
             options=options, interceptors=[KeyCheck(keys, self._watch.count_refused_key)] if keys else None
         )
