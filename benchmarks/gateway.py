@@ -8,6 +8,7 @@ backend and the readers share the rest. If those cannot keep the rate up, go by 
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import re
@@ -37,14 +38,19 @@ def _event(**fields: Any) -> bytes:
     return pb.GenerateStreamResponse(**fields).SerializeToString()
 
 
-async def _backend(port: int, rate: float) -> None:
-    """All streams get a token at each step, as from an engine, except the first, which comes at once."""
-    step: asyncio.Event = asyncio.Event()
+async def _backend(port: int, rate: float, streams: int) -> None:
+    """All streams get a token at each step, as from an engine, except the first, which comes at once.
+
+    Steps begin once all are open, or the first would have a backlog before the last had connected.
+    """
+    step, all_open, endless = asyncio.Event(), asyncio.Event(), itertools.count(1)
     accepted, usage = _event(accepted={"model": "synthetic", "fingerprint": "f"}), _event(usage={"prompt_tokens": 1})
     delta = _event(delta={"text": "0", "token_ids": [1]})
 
     async def generate(request: pb.GenerateRequest, context: Any) -> None:
         await context.write(accepted)
+        if request.max_tokens > 1 and next(endless) == streams:
+            all_open.set()
         for made in range(request.max_tokens):
             if made:
                 await step.wait()
@@ -63,12 +69,13 @@ async def _backend(port: int, rate: float) -> None:
         due = max(due + 1 / rate, time.monotonic())
         await asyncio.sleep(due - time.monotonic())
         delta = _event(delta={"text": f"{time.monotonic():.6f}", "token_ids": [1]})
-        step.set()
-        step.clear()
+        if all_open.is_set():
+            step.set()
+            step.clear()
 
 
-def _serve_backend(port: int, rate: float) -> None:
-    run(_backend(port, rate))
+def _serve_backend(port: int, rate: float, streams: int) -> None:
+    run(_backend(port, rate, streams))
 
 
 def _post(tokens: int) -> bytes:
@@ -158,7 +165,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--workers", type=int, default=1)
     options, port = parser.parse_args(), free_port()
-    backend = multiprocessing.get_context("spawn").Process(target=_serve_backend, args=(port, options.rate))
+    backend = multiprocessing.get_context("spawn").Process(
+        target=_serve_backend, args=(port, options.rate, options.streams)
+    )
     backend.start()
     with Fleet() as fleet:
         fleet.callback(backend.kill)
