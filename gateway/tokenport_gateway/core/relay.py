@@ -53,6 +53,8 @@ class Streamed:
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
     """Wait for all of the work. The first failure cancels the rest."""
+    if len(work := list(work)) == 1:  # the usual case, which a task would only slow down
+        return [await work[0]]
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
