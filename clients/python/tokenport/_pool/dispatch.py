@@ -14,11 +14,12 @@ from tokenport._pool.waiting import Waiting, closed, typed
 
 T = TypeVar("T")
 _MOST_OFFERS = 3
+_RESET = ("RST_STREAM", "Stream removed")  # gRPC's words for a stream that ended with no status
 
 
 def is_lost(error: TokenportError) -> bool:
     """The replica is at fault. A server that stops cancels what it has not begun, and a proxy resets the stream."""
-    reset = error.reason == "INTERNAL" and "RST_STREAM" in str(error)
+    reset = error.reason in ("INTERNAL", "UNKNOWN") and any(words in str(error) for words in _RESET)
     return isinstance(error, UnavailableError) or error.reason == "CANCELLED" or reset
 
 

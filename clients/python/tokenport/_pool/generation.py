@@ -82,9 +82,10 @@ class Generation:
                 if event is None:
                     raise _cut_short()
             except (grpc.RpcError, TokenportError) as error:
+                lost_at = self._replica
                 self._leave()
-                if not self._over:
-                    await self._resume_or_end(typed(error))
+                if lost_at and not self._over:
+                    await self._resume_or_end(typed(error), lost_at)
                 continue
             self._progress.note(event)
             if event.HasField("usage"):
@@ -99,15 +100,15 @@ class Generation:
         self._leave()
 
     def _leave(self) -> None:
-        if self._replica:
+        replica, self._replica = self._replica, None  # first, since cancelling wakes a reader in another thread
+        if replica:
             self._call.cancel()
-            self._replica.calls.discard(self)
-            self._replica = None
+            replica.calls.discard(self)
 
     async def _begin(self, replica: Replica, request: pb.GenerateRequest) -> pb.Accepted:
         self._call = replica.stub.GenerateStream(request, **self._dispatcher.settings(self._deadline))
-        self._replica = replica
         replica.calls.add(self)
+        self._replica = replica
         try:
             if event := await self._read(self._call):
                 return event.accepted
@@ -116,14 +117,14 @@ class Generation:
             self._leave()
             raise
 
-    async def _resume_or_end(self, loss: TokenportError) -> None:
+    async def _resume_or_end(self, loss: TokenportError, lost_at: Replica) -> None:
         try:
-            await self._resume(loss)
+            await self._resume(loss, lost_at)
         except BaseException:
             self.cancel()
             raise
 
-    async def _resume(self, loss: TokenportError) -> None:
+    async def _resume(self, loss: TokenportError, lost_at: Replica) -> None:
         options = self._dispatcher.options
         if not is_lost(loss) or not self.accepted.fingerprint or self._dispatcher.members.closed:
             raise loss
@@ -132,7 +133,7 @@ class Generation:
             raise UnavailableError(message, reason="UNAVAILABLE") from loss
         self._resumes += 1
         request, give_up_at = self._progress.request(), time.monotonic() + options.resume_seconds
-        tried: set[Replica] = set()
+        tried = {lost_at}  # with other models it stays ready, and would hold the call until its engine is back
         while time.monotonic() < give_up_at and not (self._over or self._dispatcher.members.closed):
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 raise DeadlineExceededError("Deadline Exceeded", reason="DEADLINE_EXCEEDED") from loss
