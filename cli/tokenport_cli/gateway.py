@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ from tokenport_telemetry.logs import as_line, set_up_logs
 
 if TYPE_CHECKING:
     from uvicorn import Server
+
+_OPEN_FILES = 2**16
 
 
 def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -127,6 +130,7 @@ def gateway(
         raise click.ClickException(str(error)) from None
     if not keys:
         warn_if_public(host, "HTTP")
+    _allow_many_connections()
     try:
         listener = listen(host, port)
     except OSError as error:
@@ -175,6 +179,17 @@ def _make_server(
     credentials, metadata = backend_tls.credentials() if backend_tls else None, key_metadata(backend_key)
     pool = Pool(backends, watched(PoolOptions(**routing, credentials=credentials, metadata=lambda: metadata)))
     return create_server(pool, neighbours=Neighbours(workers_folder, model_server_port), **settings)
+
+
+def _allow_many_connections() -> None:
+    """Each stream is an open file, and a shell often allows only 256 or 1,024 unless a process asks for more."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            with suppress(ValueError, OSError):  # macOS has a further cap of its own
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
 def _at_end_of_input(action: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, closing
 
 import pytest
 from click.testing import CliRunner
@@ -25,12 +26,24 @@ def test_the_command_waits_for_a_backend_and_ends_with_its_stdin():
         api = Http(process.stdout.readline().removeprefix("Gateway listening on ").strip())
         for reply in (api.get("/health"), api.get("/v1/models"), api.chat(stream=True)):
             assert (reply.refusal, reply.headers["retry-after"]) == ((503, "unavailable", None), "1")
+            assert reply.headers["connection"] == "close"
         with running_backend(address):
             wait_for_health(api, 200)
             assert api.chat().status == 200
         wait_for_health(api, 503)
         process.stdin.close()
         assert process.wait(10) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
+def test_the_command_holds_more_connections_than_its_shell_allowed():
+    limited = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", sys.executable, "-m", "tokenport_cli", "gateway"]
+    with running_backend() as backend, ExitStack() as stack:
+        command = [*limited, "--backend", backend.address, "--port=0", "--exit-with-stdin"]
+        process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        api = Http(process.stdout.readline().decode().removeprefix("Gateway listening on ").strip())
+        connections = [stack.enter_context(closing(api.open("GET", "/live"))) for _ in range(100)]
+        assert {connection.getresponse().status for connection in connections} == {200}
 
 
 def test_calls_spread_over_the_backends_that_are_ready():

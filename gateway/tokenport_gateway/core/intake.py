@@ -15,7 +15,11 @@ from tokenport_gateway.limits import HttpLimits
 
 _DISCARD_SECONDS = 60
 _DISCARD_PAUSE_SECONDS = 5
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1", "connection": "close"},  # or the retry comes back to a gateway that is draining
+}
 
 
 async def read_body(request: Request, limits: HttpLimits) -> bytes:
