@@ -9,6 +9,7 @@ class RequestLimits:
     max_queue: Annotated[int, "The most requests that wait for their first token. More are refused at once."] = 2048
     max_rpc_size: Annotated[int, "The largest gRPC request."] = 64 * 2**20
     max_messages: Annotated[int, "The most messages in a chat."] = 16_384
+    max_token_ids: Annotated[int, "The most token ids in a prompt, in a resume, or to detokenize."] = 2**22
     max_tools: Annotated[int, "The most tools in a chat."] = 1024
     max_stops: Annotated[int, "The most stop strings in a request."] = 256
     max_stop_length: Annotated[int, "The most characters in a stop string."] = 1024

@@ -6,10 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core import routes
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.errors import RequestError
 from tokenport_server.limits import RequestLimits
+from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.text.request import Chat, Message
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -68,6 +70,21 @@ def test_batches_are_bounded(api, stack):
     assert api.complete(prompt="a" * 160_000).refusal == (413, "request_too_large", None)
     assert stack.backend.streams.empty()
     assert api.complete(prompt=["a"] * 5).status == 200
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda ids: pb.GenerateRequest(token_ids={"ids": ids}),
+        lambda ids: pb.GenerateRequest(resume={"prompt_token_ids": ids[:2], "choices": [{"token_ids": ids[2:]}]}),
+        lambda ids: pb.DetokenizeRequest(token_ids=ids),
+    ],
+    ids=["prompt", "resume", "detokenize"],
+)
+def test_token_ids_are_counted_before_they_are_read(build):
+    check_sizes(build([1] * 5), RequestLimits(max_token_ids=5))
+    with pytest.raises(RequestError, match="has 6 ids; the limit is 5"):
+        check_sizes(build([1] * 6), RequestLimits(max_token_ids=5))
 
 
 def test_a_vast_earlier_thought_is_not_tokenized(stack):

@@ -21,6 +21,8 @@ def check_sizes(request: Message, limits: RequestLimits) -> None:
             _check_chat(request.chat, limits)
         case pb.TokenizeRequest():
             _check_chat(request.chat, limits)
+        case pb.DetokenizeRequest():
+            _limit("token_ids", len(request.token_ids), limits.max_token_ids, "ids")
         case pb.EmbedRequest():
             _limit("inputs", len(request.inputs), limits.max_inputs, "texts")
         case pb.RerankRequest():
@@ -30,6 +32,11 @@ def check_sizes(request: Message, limits: RequestLimits) -> None:
 def _check_generate(request: pb.GenerateRequest, limits: RequestLimits) -> None:
     if request.HasField("n"):
         Range(1, limits.max_choices, whole=True).check("n", request.n)
+    _limit("token_ids", len(request.token_ids.ids), limits.max_token_ids, "ids")
+    resume = request.resume
+    _limit("resume.choices", len(resume.choices), limits.max_choices, "entries")
+    made = sum(len(choice.token_ids) for choice in resume.choices)
+    _limit("resume", len(resume.prompt_token_ids) + made, limits.max_token_ids, "ids")
     _limit("stop", len(request.stop), limits.max_stops, "strings")
     _limit("stop", max(map(len, request.stop), default=0), limits.max_stop_length, "characters in one string")
     _limit("stop_token_ids", len(request.stop_token_ids), _MOST_TOKEN_IDS, "ids")
