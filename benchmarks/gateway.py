@@ -4,6 +4,9 @@
 
 Each token is one gRPC message and one chunk: nothing is batched. The gateway gets a core for each worker, and the
 backend and the readers share the rest. If those cannot keep the rate up, go by the gateway's CPU time for a chunk.
+
+Exits with 1 unless every stream flows, a core relays 20,000 chunks a second, the first token comes under 2 ms later,
+and each worker stays under 200 MB.
 """
 
 import argparse
@@ -31,6 +34,7 @@ if sys.platform == "win32":
 else:
     from uvloop import run
 
+_LEAST_CHUNKS_A_SECOND, _MOST_ADDED_MS, _MOST_MB = 20_000, 2, 200
 _STAMP = re.compile(rb'"content":"([\d.]+)"')
 
 
@@ -119,7 +123,8 @@ async def added_latency(gateway: Service, backend: str, rounds: int = 500) -> tu
     return statistics.median(direct) * 1000, statistics.median(relayed) * 1000
 
 
-async def under_load(gateway: Service, streams: int, seconds: float) -> None:
+async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str, bool]:
+    """Returns whether each target was met."""
     loop, (host, port) = asyncio.get_running_loop(), gateway.address.split(":")
     connections = [await loop.create_connection(_Reader, host, int(port)) for _ in range(streams)]
     readers, family = [reader for _, reader in connections], gateway.family()
@@ -138,14 +143,21 @@ async def under_load(gateway: Service, streams: int, seconds: float) -> None:
     elapsed, user, system = (end - start for start, end in zip(before, after, strict=True))
     chunks = sum(counts) - sum(counts_before)
     delays = [reader.last_at - float(match[1]) for reader in readers if (match := _STAMP.search(reader.last))]
-    print(f"Streams that flowed:  {sum(end > start for start, end in zip(counts_before, counts, strict=True)):,}")
+    flowed = sum(end > start for start, end in zip(counts_before, counts, strict=True))
+    megabytes = [each.memory_info().rss / 1e6 for each in family]
+    print(f"Streams that flowed:  {flowed:,}")
     print(f"Chunks a second:      {chunks / elapsed:,.0f}, on {(user + system) / elapsed:.2f} cores of the gateway")
     print(f"CPU for a chunk:      {(user + system) / chunks * 1e6:.0f} us, {system / chunks * 1e6:.0f} of them system")
     print(f"  so a core relays    {chunks / (user + system):,.0f} a second")
     print(f"From step to reader:  {statistics.median(delays) * 1000:.0f} ms at the median, with the backend's share")
-    print(f"Gateway memory:       {sum(each.memory_info().rss for each in family) / 1e6:.0f} MB resident")
+    print(f"Gateway memory:       {sum(megabytes):.0f} MB resident")
     for transport, _ in connections:
         transport.close()
+    return {
+        "streams": flowed == streams,
+        "chunks a second": chunks / (user + system) >= _LEAST_CHUNKS_A_SECOND,
+        "memory": max(megabytes) < _MOST_MB,
+    }
 
 
 def _pin(gateway: Service, backend: psutil.Process, workers: int) -> None:
@@ -177,7 +189,10 @@ def main() -> None:
         print(
             f"First token:          {direct:.2f} ms direct, {relayed:.2f} ms relayed: {relayed - direct:.2f} ms added"
         )
-        run(under_load(gateway, options.streams, options.seconds))
+        met = run(under_load(gateway, options.streams, options.seconds))
+    met["added latency"] = relayed - direct < _MOST_ADDED_MS
+    if missed := [name for name, is_met in met.items() if not is_met]:
+        sys.exit(f"Missed: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":
