@@ -18,10 +18,10 @@ RUN_TESTS = f"assert pytest.main(['-q', *{TESTS}]) == 0"
 PRINT_ASSEMBLY = """
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-from tokenport_server.kernels.cpu.decoder import run_halves
-from tokenport_server.kernels.cpu.sampling import _draw_rows
-for kernel in (run_halves, _draw_rows):
-    module = llvm.parse_assembly(kernel.inspect_llvm(kernel.signatures[0]))
+from tokenport_server.kernels.cpu import codes, decoder, sampling, strips
+sources = [kernel.inspect_llvm(kernel.signatures[0]) for kernel in (decoder.run_halves, sampling._draw_rows)]
+for source in sources + [kernel.compiled.inspect_llvm() for kernel in (strips.multiply, codes.multiply_codes)]:
+    module = llvm.parse_assembly(source)
     machine = llvm.Target.from_triple({triple!r}).create_target_machine(cpu={cpu!r})
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     print(machine.emit_assembly(module))

@@ -1,7 +1,7 @@
 """The micro-kernel for 8-bit and 4-bit weights.
 
 Each row of activations is rounded to 16-bit levels, which loses next to nothing. Levels times codes are summed as
-integers, two inputs to an instruction, at twice the rate of float32; each group's sum is then scaled.
+integers, two inputs to an instruction, and each group's sum is then scaled.
 
 A panel holds, group by group, PANEL float16 scales and then the codes. These come four inputs at a time, as four
 vectors of [LANES columns, 2 inputs]: both halves of the panel for one pair of inputs, and then for the next pair.
@@ -11,11 +11,12 @@ With 8 bits the vectors follow each other. With 4, they are the four nibbles of 
 from functools import partial
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 
 from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, Record, kernel
 from tokenport_server.kernels.cpu.memory import row_stride
+from tokenport_server.kernels.cpu.records import MATRIX
 from tokenport_server.kernels.cpu.strips import (
     FLOAT16,
     INT4,
@@ -28,6 +29,7 @@ from tokenport_server.kernels.cpu.strips import (
     float_strip,
     load_panel,
     multiply,
+    plain_loop,
     prefetch,
     stride_from,
     strip_type,
@@ -48,6 +50,7 @@ from tokenport_server.kernels.cpu.vectors import (
     instruction,
     ints,
     largest,
+    linked,
     load,
     maximum,
     pointer,
@@ -94,13 +97,13 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
     quad_bytes = I64(PANEL * (4 if number_format == INT8 else 2))
     quads = builder.lshr(group_size, I64(2))
     cells = [(row, column) for row in range(rows) for column in range(2)]
-    with cgutils.for_range(builder, strip.depth) as group:
-        scales = offset(strip.address, group.index, strip.row_stride)
+    with plain_loop(builder, strip.depth) as group:
+        scales = offset(strip.address, group, strip.row_stride)
         sums = {cell: cgutils.alloca_once_value(builder, WORDS(None)) for cell in cells}
-        with cgutils.for_range(builder, quads) as quad:
-            done = offset(quad.index, group.index, quads)
+        with plain_loop(builder, quads) as quad:
+            done = offset(quad, group, quads)
             prefetch(builder, offset(fetch, done, fetch_step))
-            source = offset(builder.add(scales, I64(2 * PANEL)), quad.index, quad_bytes)
+            source = offset(builder.add(scales, I64(2 * PANEL)), quad, quad_bytes)
             for pair in range(2):
                 codes = [_load_codes(builder, source, number_format, 2 * pair + column) for column in range(2)]
                 first = offset(builder.add(levels, I64(4 * pair)), done, I64(8))
@@ -158,7 +161,7 @@ def round_row(matrix: Record, x: Pointer, levels: int) -> None:
     summary[0] = unit
 
 
-@kernel
+@linked(from_dtype(MATRIX), _int, _int, _int, _int, pointer)
 def multiply_codes(matrix: Record, index: int, levels: int, stride: int, rows: int, out: Pointer) -> None:
     """out[rows, STRIP] = the rounded rows @ one strip of the matrix."""
     groups = matrix.inputs // matrix.group

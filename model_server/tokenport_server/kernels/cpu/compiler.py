@@ -1,7 +1,8 @@
 """What the kernels are compiled for, and where the result is kept."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +36,25 @@ def kernel(function: Callable[..., Any]) -> Kernel:
 
 
 def entry(function: Callable[..., Any]) -> Kernel:
-    """A kernel that Python calls. It releases the interpreter lock, and is compiled once for each machine."""
-    chosen = config.CACHE_DIR
-    config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("tokenport")) / f"kernels-{_source_digest()}")
-    try:
+    """A kernel that Python calls. It releases the interpreter lock."""
+    with _cache_folder():
         return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
-    finally:
-        config.CACHE_DIR = chosen
 
 
-def _source_digest() -> str:
+def compile_apart(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile a kernel now, into a function with C's calling convention."""
+    with _cache_folder():
+        return numba.cfunc(signature, cache=True, _nrt=False, error_model="numpy")(function)
+
+
+@contextmanager
+def _cache_folder() -> Iterator[None]:
     """numba's cache does not see an edit to a callee in another file, so the folder's name has to."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()[:16]
+    chosen = config.CACHE_DIR
+    parent = Path(chosen or platformdirs.user_cache_dir("tokenport"))
+    config.CACHE_DIR = str(parent / f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}")
+    try:
+        yield
+    finally:
+        config.CACHE_DIR = chosen

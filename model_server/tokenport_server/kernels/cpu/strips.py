@@ -3,7 +3,8 @@
 Weights, keys and values are all kept as strips. A strip is read in panels of two vectors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from tokenport_server.kernels.cpu.vectors import (
     call,
     fma,
     instruction,
+    linked,
     load,
     pointer,
     repeat,
@@ -34,6 +36,8 @@ STRIP = 32
 PANEL = 2 * LANES
 PANELS = STRIP // PANEL
 TILE_ROWS = REGISTERS * 3 // 8  # two sums for each row, and a quarter of the registers for the operands
+# These wait on memory, which a core reads faster in four streams: they fetch a strip's quarters in turn.
+_FEW_ROWS = 4
 
 # How a strip's numbers are stored. In BFLOAT16 a word holds two columns, LANES apart: a shift or a mask widens them.
 # The integer formats have a micro-kernel of their own, in `codes`.
@@ -60,6 +64,17 @@ def stride_from(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, stride: 
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), at(builder, address, I8), I32(0), I32(2), I32(1))
+
+
+@contextmanager
+def plain_loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """A loop that LLVM may not unroll: it would mix the turns, and the sums would no longer fit the registers."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        body = builder.block
+    hints = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    hints.operands = (hints, builder.module.add_metadata(["llvm.loop.unroll.disable"]))
+    body.terminator.set_metadata("llvm.loop", hints)
 
 
 def emit_cases(
@@ -95,16 +110,18 @@ def load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) -> 
 
 
 def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_format: int, rows: int) -> None:
-    x, x_stride, strip_value, out, out_stride, add, fetch, fetch_step = operands
+    x, x_stride, strip_value, out, out_stride, add, fetch, fetch_step, quarter = operands
     strip = Strip(*cgutils.unpack_tuple(builder, strip_value))
     # Few rows take the whole strip in one pass, for enough sums in flight to hide the multiply-add's latency.
-    panels = PANELS if rows * PANELS <= TILE_ROWS else 1
+    panels = PANELS if rows * PANELS < TILE_ROWS else 1
     cells = [(row, column) for row in range(rows) for column in range(2 * panels)]
 
     offset = partial(stride_from, builder)
 
-    with cgutils.for_range(builder, I64(PANELS // panels)) as sweep:
-        first = builder.mul(sweep.index, I64(PANEL))
+    cursor = cgutils.alloca_once_value(builder, fetch)
+    step = builder.lshr(fetch_step, I64((PANELS // panels).bit_length() - 1))
+    with plain_loop(builder, I64(PANELS // panels)) as sweep:
+        first = builder.mul(sweep, I64(PANEL))
         targets = [
             advance(builder, out, offset(builder.add(first, I64(c * LANES)), I64(r), out_stride)) for r, c in cells
         ]
@@ -112,11 +129,14 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
         with builder.if_then(add):
             for target, running in zip(targets, sums, strict=True):
                 builder.store(load(builder, target), running)
-        step = builder.lshr(fetch_step, I64((PANELS // panels).bit_length() - 1))
-        ahead = offset(fetch, builder.mul(sweep.index, strip.depth), step)
-        with cgutils.for_range(builder, strip.depth) as k:
-            prefetch(builder, offset(ahead, k.index, step))
-            start = offset(offset(strip.address, sweep.index, strip.panel_stride), k.index, strip.row_stride)
+        with plain_loop(builder, strip.depth) as k:
+            ahead, move = builder.load(cursor), step
+            prefetch(builder, ahead)
+            if rows <= _FEW_ROWS:
+                goes_on = builder.icmp_signed("<", ahead, offset(fetch, I64(3), quarter))
+                move = builder.select(goes_on, quarter, offset(step, I64(-3), quarter))
+            builder.store(builder.add(ahead, move), cursor)
+            start = offset(offset(strip.address, sweep, strip.panel_stride), k, strip.row_stride)
             weights = [
                 weight
                 for panel in range(panels)
@@ -124,7 +144,7 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
             ]
             for (row, column), running in zip(cells, sums, strict=True):
                 if column == 0:
-                    factor = repeat(builder, builder.load(advance(builder, x, offset(k.index, I64(row), x_stride))))
+                    factor = repeat(builder, builder.load(advance(builder, x, offset(k, I64(row), x_stride))))
                 builder.store(fma(builder, factor, weights[column], builder.load(running)), running)
         for target, running in zip(targets, sums, strict=True):
             store(builder, target, builder.load(running))
@@ -133,22 +153,34 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
 _int = types.int64
 
 
-@instruction(types.void, _int, pointer, _int, strip_type, pointer, _int, types.boolean, _int, _int)
+@instruction(types.void, _int, pointer, _int, strip_type, pointer, _int, types.boolean, _int, _int, _int)
 def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
     emit = partial(_emit_tile, builder, operands)
     emit_cases(builder, operands[2], (BFLOAT16, FLOAT16, FLOAT32), rows, TILE_ROWS, emit)
 
 
-@kernel
+@linked(pointer, _int, _int, strip_type, pointer, _int, types.boolean)
 def multiply(x: Pointer, x_stride: int, rows: int, strip: Strip, out: Pointer, out_stride: int, add: bool) -> None:
     """out[rows, 32] = x[rows, depth] @ strip, or += with `add`. Each output is summed along the depth in order."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     fetch_step = (STRIP * (4 if strip.format == FLOAT32 else 2) + tiles - 1) // tiles
+    quarter = fetch_step * strip.depth // 4 if rows <= _FEW_ROWS else 0
     row = 0
     for tile in range(tiles):
         count = (rows - row) // (tiles - tile)
         fetch = strip.following + tile * fetch_step * strip.depth
-        _tile(count, x + row * x_stride, x_stride, strip, out + row * out_stride, out_stride, add, fetch, fetch_step)
+        _tile(
+            count,
+            x + row * x_stride,
+            x_stride,
+            strip,
+            out + row * out_stride,
+            out_stride,
+            add,
+            fetch,
+            fetch_step,
+            quarter,
+        )
         row += count
 
 

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from tokenport_server.kernels.cpu.compiler import LANES, Kernel, kernel
+from tokenport_server.kernels.cpu.compiler import LANES, Kernel, compile_apart, kernel
 
 Vector = Any
 
@@ -57,6 +57,23 @@ def instruction(result: Any, *parameters: Any, named: Any = None) -> Callable[[C
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def linked(*parameters: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """For a large kernel. numba would optimize it again inside each caller; this one is called by its symbol."""
+
+    def define(function: Callable[..., None]) -> Kernel:
+        compiled, symbol = compile_apart(function, types.void(*parameters)), f"tokenport_{function.__name__}"
+        binding.add_symbol(symbol, compiled.address)
+
+        @instruction(types.void, *parameters)
+        def emit(builder: ir.IRBuilder, *values: ir.Value) -> None:
+            call(builder, symbol, ir.IntType(8).as_pointer(), *values)
+
+        emit.compiled = compiled  # its machine code lives as long as this does
+        return emit
+
+    return define
 
 
 def at(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
