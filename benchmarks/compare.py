@@ -37,10 +37,13 @@ class Server:
     ready_seconds: float | None = None
 
     def load(self, workload: Workload) -> Report:
-        report = run(Target(self.url), workload)
-        if report.failed:
-            sys.exit(f"{self.name} failed {report.failed} requests: {report.errors}")
-        return report
+        """A run with a failed request would understate the server's speed, so it is made again."""
+        for _ in range(3):
+            report = run(Target(self.url), workload)
+            if not report.failed:
+                return report
+            print(f"{self.name} failed {report.failed} requests: {report.errors}", file=sys.stderr)
+        sys.exit(1)
 
     def megabytes(self) -> float | None:
         """The proportional set size of all its processes, or their unique one where the system lacks that."""

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from tokenport._keys import check_key
 from tokenport_cli.flags import option, stacked
 from tokenport_telemetry.logs import as_line
 
@@ -22,6 +21,8 @@ access_flags = stacked(
 
 def read_keys(given: Sequence[str], file: str | None) -> list[str]:
     """Raises ValueError, also for a file with no key: a slip must not leave a server open."""
+    from tokenport._keys import check_key  # its package brings gRPC, which --help has no time for
+
     keys = [check_key(key) for key in given]
     if file is None:
         return keys

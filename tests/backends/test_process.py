@@ -166,7 +166,7 @@ def test_closing_ends_an_engine_that_is_still_loading(stand_in):
 
 
 PARENT = """
-import asyncio, sys
+import asyncio, signal, sys
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.engine.messages import TokenRequest, Vocabulary
 from tokenport_server.options import EngineOptions
@@ -178,6 +178,7 @@ async def main():
     await backend.ready(Vocabulary(10))
     await backend.generate(TokenRequest(prompt=[1], max_tokens=1, choices={0: []})).read()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
 try:
     asyncio.run(main())
 except KeyboardInterrupt:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 JsonObject = dict[str, Any]
 
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _COMPLAINT = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -49,9 +51,7 @@ def parse(raw: bytes, kind: type[B], limits: HttpLimits) -> B:
     try:
         data = json.loads(raw)
     except RecursionError:
-        raise ApiError(
-            400, "invalid_json", f"The body is nested more than {limits.max_json_depth} levels deep."
-        ) from None
+        raise _too_deep(limits) from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
@@ -82,9 +82,16 @@ def _check_counts(raw: bytes, limits: HttpLimits) -> None:
         outside = b"".join(plain.split(b'"')[::2])
         values = max(values, outside.count(b",") + 1)
         if outside.count(b"{") + outside.count(b"[") > limits.max_json_objects:
+            brackets = outside.translate(None, _NO_BRACKETS)[: limits.max_json_objects]
+            if max(accumulate(1 if each in b"[{" else -1 for each in brackets)) > limits.max_json_depth:
+                raise _too_deep(limits)
             raise too_large(f"The body has more than the limit of {limits.max_json_objects:,} objects and arrays.")
     if values > limits.max_json_values:
         raise too_large(f"The body has more than the limit of {limits.max_json_values:,} values.")
+
+
+def _too_deep(limits: HttpLimits) -> ApiError:
+    return ApiError(400, "invalid_json", f"The body is nested more than {limits.max_json_depth} levels deep.")
 
 
 def _check_values(container: JsonObject | list[Any], path: tuple[str | int, ...], max_depth: int) -> None:
@@ -92,7 +99,9 @@ def _check_values(container: JsonObject | list[Any], path: tuple[str | int, ...]
     if len(path) >= max_depth:
         raise invalid(_spell(path[:1]), f"nested more than {max_depth} levels deep.")
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if type(value) is int and type(key) is int:  # token ids come by the thousand
+        if type(key) is int and (
+            type(value) is int or (type(value) is str and value.isascii())
+        ):  # the usual long lists
             continue
         if _is_broken_text(key) or _is_broken_text(value):
             raise invalid(_spell((*path, key)), "the text holds half of a surrogate pair, which is no character.")
