@@ -15,7 +15,9 @@ from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.text.request import Chat, Message
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-HTTP = HttpLimits(max_body_size=200_000, max_json_depth=10, max_json_values=500, max_json_objects=50, max_prompts=5)
+HTTP = HttpLimits(
+    max_body_size=200_000, max_json_depth=10, max_json_values=500, max_json_objects=50, max_json_keys=90, max_prompts=5
+)
 RPC = RequestLimits(
     max_rpc_size=150_000,
     max_messages=3,
@@ -53,6 +55,7 @@ def tools(count):
         (9, lambda n: {"other": json.loads("[" * n + "]" * n)}, 400, "other"),
         (499, lambda n: {"other": [1] * n}, 413, None),
         (48, lambda n: {"other": [{}] * n, "pad": "a" * 100}, 413, None),
+        (88, lambda n: {"other": dict.fromkeys(range(n))}, 413, None),
     ],
 )
 def test_a_limit_is_exact(api, stack, most, fields, status, param):

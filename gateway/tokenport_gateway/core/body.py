@@ -74,7 +74,7 @@ def json_text(value: object) -> str:
 
 def _check_counts(raw: bytes, limits: HttpLimits) -> None:
     """The parser holds the interpreter lock throughout, for a time that goes by values and not by bytes."""
-    if len(raw) <= min(limits.max_json_values, limits.max_json_objects):
+    if len(raw) <= min(limits.max_json_values, limits.max_json_objects, limits.max_json_keys):
         return
     plain = raw.replace(b"\\\\", b"").replace(b'\\"', b"")  # each quote that is left opens or closes a string
     values = plain.count(b'"') // 4  # at least: a value may have a key
@@ -86,6 +86,8 @@ def _check_counts(raw: bytes, limits: HttpLimits) -> None:
             if max(accumulate(1 if each in b"[{" else -1 for each in brackets)) > limits.max_json_depth:
                 raise _too_deep(limits)
             raise too_large(f"The body has more than the limit of {limits.max_json_objects:,} objects and arrays.")
+        if outside.count(b":") > limits.max_json_keys:
+            raise too_large(f"The body has more than the limit of {limits.max_json_keys:,} keys.")
     if values > limits.max_json_values:
         raise too_large(f"The body has more than the limit of {limits.max_json_values:,} values.")
 
