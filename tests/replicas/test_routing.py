@@ -31,9 +31,9 @@ def test_a_much_busier_replica_is_passed_over():
     home = choose(replicas, popular)
     for call in range(400):
         chosen = choose(replicas, popular)
-        assert chosen is home or call >= 3
+        assert chosen is home or call >= 9
         chosen.calls.add(call)
-    assert 100 < len(home.calls) <= 127
+    assert 100 < len(home.calls) <= 131
 
 
 def test_a_model_whose_replica_is_down_is_not_sent_to_the_others():

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from tokenport.v1 import inference_pb2 as pb
 
-# A replica keeps its conversations until it has this much more than the mean load.
-_BUSY_FACTOR, _BUSY_MARGIN = 1.25, 2
+# A replica keeps its conversations until it has this much more than the mean load. A few more calls in a batch
+# cost little, while a conversation that moves has its whole prompt read again.
+_BUSY_FACTOR, _BUSY_MARGIN = 1.25, 6
 _PREFIX_CHARACTERS, _PREFIX_TOKENS = 1024, 256
 
 
