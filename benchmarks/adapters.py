@@ -21,11 +21,11 @@ from safetensors.torch import save_file
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
+from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.files.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate
-from tokenport_server.models.checkpoint import Checkpoint
-from tokenport_server.models.lora import Shapes, linear_shapes
 from tokenport_server.options import EngineOptions
-from tokenport_server.runners.startup import start_runner
+from tokenport_server.startup.start import start_runner
+from tokenport_server.weights.lora import Shapes, linear_shapes
 
 
 def save_random_lora(folder: Path, shapes: Shapes, rank: int) -> None:

@@ -20,7 +20,7 @@ from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, 
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import locate
 from tokenport_server.options import EngineInfo, EngineOptions, Rounding, Way
-from tokenport_server.runners.startup import start_runner
+from tokenport_server.startup.start import start_runner
 
 
 def run(engine: Engine, work: Workload, vocabulary: int, rng: random.Random, adapters: Sequence[str] = ("",)) -> float:

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from tokenport_server.backends import wire
+from tokenport_server.decoder.contract import Capacity
 from tokenport_server.engine.blocks import blocks_for
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenRequest, Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.kernels.sampling import draw
-from tokenport_server.models.contract import Capacity
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.runners.paged import FeedingRunner
 from tokenport_server.runners.sampler import Sampler

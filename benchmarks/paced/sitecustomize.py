@@ -18,4 +18,4 @@ def start_runner(options: Any, vocabulary: Callable[[], Any]) -> SimpleNamespace
     return SimpleNamespace(runner=runner, info=info, limits=LIMITS, adapters=None)
 
 
-sys.modules["tokenport_server.runners.startup"] = SimpleNamespace(start_runner=start_runner)  # type: ignore[assignment]
+sys.modules["tokenport_server.startup.start"] = SimpleNamespace(start_runner=start_runner)  # type: ignore[assignment]

@@ -16,12 +16,12 @@ from tokenport_cli.model_settings import model_flags, model_options, running_fla
 from tokenport_cli.running import serve_until
 from tokenport_cli.serve import serve
 from tokenport_cli.site import Site
+from tokenport_server.catalog.catalog import Catalog
+from tokenport_server.catalog.load_lent import LentModel
+from tokenport_server.catalog.load_model import ModelOptions
+from tokenport_server.catalog.loras import Loras
+from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import StartupError
-from tokenport_server.loading.lent import LentModel
-from tokenport_server.loading.model import ModelOptions
-from tokenport_server.rpc.catalog import Catalog
-from tokenport_server.rpc.loras import Loras
-from tokenport_server.rpc.residency import Limits
 from tokenport_server.text.model import ServedModel
 
 _START_SECONDS = 2  # for another thread that is about to call `start`

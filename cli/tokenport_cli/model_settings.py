@@ -10,7 +10,7 @@ from tokenport_cli.values import COUNT, TIMEOUT, byte_size, json_object
 from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
-    from tokenport_server.loading.model import ModelOptions
+    from tokenport_server.catalog.load_model import ModelOptions
 
 
 def _named_path(text: str) -> tuple[str, str]:
@@ -151,8 +151,8 @@ def model_options(
     generation_defaults: dict[str, Any] | None,
     **engine: Any,
 ) -> "ModelOptions":
+    from tokenport_server.catalog.load_model import ModelOptions
     from tokenport_server.files.locating import served_name
-    from tokenport_server.loading.model import ModelOptions
 
     return ModelOptions(
         name=name or served_name(model),

@@ -20,14 +20,14 @@ from tokenport_cli.gateway_process import GatewayProcess
 from tokenport_cli.site import Site
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.backends.spawning import Spawner
+from tokenport_server.catalog.catalog import Catalog
+from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.loras import Loras
+from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import StartupError
-from tokenport_server.loading.model import ModelOptions, load_model
 from tokenport_server.rpc.access import server_credentials
-from tokenport_server.rpc.catalog import Catalog
-from tokenport_server.rpc.loras import Loras
 from tokenport_server.rpc.metrics_port import metrics_port
 from tokenport_server.rpc.request_log import RequestLog
-from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
 from tokenport_server.text.model import ServedModel
 from tokenport_telemetry.logs import as_line, json_logs

@@ -93,7 +93,7 @@ def _run(config: Path | None, grace_period: float, log_format: str, **given: Any
         raise click.UsageError('An adapter has one base. In that model\'s table, write adapter = { NAME = "PATH" }.')
     spawner = Spawner(ahead=config is None and shared["engine"] != "llama.cpp" and not shared["llama_url"])
     from tokenport_cli.running import run
-    from tokenport_server.rpc.residency import Limits
+    from tokenport_server.catalog.residency import Limits
 
     models = [model_options(**shared | table) for table in tables]
     limits = Limits(given.pop("max_loaded"), given.pop("idle_unload"))

@@ -46,7 +46,7 @@ def test_each_kind_of_adapter_gives_the_logprobs_of_peft(base, kind, tmp_path, c
 
 
 def test_a_merge_that_changes_the_logits_is_not_used(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenport_server.models.tuned._untie", lambda _: None)
+    monkeypatch.setattr("tokenport_server.fallback.peft_checkpoint._untie", lambda _: None)
     tuned = save_adapter(tmp_path, base.model, lora(target_modules=["lm_head"]))
     started, result = _answer(base.folder, tmp_path)
     assert started.info.runner == "paged"

@@ -12,11 +12,11 @@ from tests.adapters.making import answer, gap, lora, new_engine, save_adapter
 from tests.runners.driving import random_tokens, start
 from tests.runners.test_graphs import attend_from_tensors
 from tests.tiny_models import save_tiny_model, tiny_model
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels import reference
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.runners import ways
 from tokenport_server.runners.graphs import GraphedDecoder
+from tokenport_server.startup import choosing as ways
 
 _CONFIGS = [
     {},

@@ -4,11 +4,11 @@ import pytest
 
 from tokenport_cli.config import read_config
 from tokenport_cli.model_settings import model_flags
+from tokenport_server.catalog.load_model import ModelOptions
+from tokenport_server.catalog.loras import Loras
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import needed_files
-from tokenport_server.loading.model import ModelOptions
 from tokenport_server.options import EngineOptions
-from tokenport_server.rpc.loras import Loras
 
 
 def test_a_config_names_adapters_beside_itself(tmp_path):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from tokenport_cli.config import read_config
 from tokenport_cli.main import main
 from tokenport_cli.model_settings import model_flags
-from tokenport_server.rpc.residency import Limits
+from tokenport_server.catalog.residency import Limits
 
 TWO = """
 default = "b 1.5"

@@ -56,7 +56,7 @@ def test_the_server_process_imports_no_torch():
     script = f"""
 import sys
 import tokenport_cli.running
-from tokenport_server.loading import model as loading
+from tokenport_server.catalog import load_model as loading
 tokenizer = loading.load_tokenizer(loading.locate("{SMALL_MODEL}", need="tokenizer"), {{}})
 loading.ChatTemplate(tokenizer.chat_template, tokenizer)
 assert "torch" not in sys.modules

@@ -4,8 +4,8 @@ from unittest.mock import Mock
 import pytest
 
 from tokenport_server.backends.process import ProcessBackend
+from tokenport_server.catalog.load_model import ModelOptions, load_model
 from tokenport_server.errors import StartupError
-from tokenport_server.loading.model import ModelOptions, load_model
 from tokenport_server.options import EngineOptions
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -11,8 +11,8 @@ from tests.tiny_models import tiny_model
 from tokenport_server.errors import StartupError
 from tokenport_server.files.gguf import read_gguf
 from tokenport_server.files.locating import locate, served_name
-from tokenport_server.models.gguf.blocks import read_codes
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
+from tokenport_server.weights.gguf.blocks import read_codes
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ from gguf import GGMLQuantizationType as Type
 from tests.gguf.files import round_like, write_model
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.errors import StartupError
-from tokenport_server.models.gguf.checkpoint import GgufCheckpoint
+from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
 from tokenport_server.options import EngineOptions
-from tokenport_server.runners.ways import load_verified
+from tokenport_server.startup.choosing import load_verified
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(VOCAB, (1, 90), generator=torch.Generator().manual_seed(0))

@@ -9,14 +9,14 @@ from tests.kernels.checks import KernelChecks, TritonChecks, assert_close, plain
 from tests.kernels.decoding import CHUNKED, FAMILIES, SHRINKING, assert_decodes_like_transformers
 from tests.kernels.draws import DrawChecks
 from tests.tiny_models import tiny_model
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.extract import take_weights
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.sampling import draw
 from tokenport_server.kernels.select import select_kernels
-from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.models.fused.extract import take_weights
 from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -11,7 +11,7 @@ from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized, quantize
-from tokenport_server.models.quantized.fp8 import round_to_fp8
+from tokenport_server.weights.quantized.fp8 import round_to_fp8
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 MIXED = [(0, 1), (200, 201), (0, 5), (31, 32), (40, 169), (64, 65)]

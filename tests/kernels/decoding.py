@@ -6,8 +6,8 @@ import torch
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import assert_close
 from tests.tiny_models import VOCAB, tiny_model
-from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.extract import take_weights
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.extract import take_weights
 
 FAMILIES = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
 

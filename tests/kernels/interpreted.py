@@ -6,8 +6,8 @@ from triton.runtime import interpreter
 
 from tests.kernels.checks import TritonChecks
 from tests.kernels.decoding import CHUNKED, assert_decodes_like_transformers
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.kernels import triton
-from tokenport_server.models.fused.device import DeviceDecoder
 
 
 @pytest.fixture(autouse=True)

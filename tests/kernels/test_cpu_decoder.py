@@ -6,6 +6,10 @@ import pytest
 import torch
 
 from tests.tiny_models import VOCAB, tiny_model
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.cpu import CpuDecoder
+from tokenport_server.decoder.extract import take_weights
+from tokenport_server.decoder.weights import LINEARS, Linear, LowRank
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import compiler
@@ -13,10 +17,6 @@ from tokenport_server.kernels.cpu.memory import Arena
 from tokenport_server.kernels.cpu.packing import Table, pack
 from tokenport_server.kernels.cpu.strips import INT16
 from tokenport_server.kernels.quantized import Quantized, quantize
-from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.cpu import CpuDecoder
-from tokenport_server.models.fused.extract import take_weights
-from tokenport_server.models.fused.weights import LINEARS, Linear, LowRank
 
 LENGTH = 600  # more than two of attention's segments
 BLOCKS = -(-LENGTH // BLOCK_SIZE)

@@ -4,11 +4,11 @@ import torch
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import KernelChecks
 from tests.kernels.decoding import CHUNKED, FAMILIES, assert_decodes_like_transformers
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.select import select_kernels
-from tokenport_server.models.fused.device import DeviceDecoder
 
 
 class TestReference(KernelChecks):

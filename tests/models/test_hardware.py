@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from tokenport_server.models import hardware
+from tokenport_server import hardware
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SMALL, LARGE = 10**8, 8 * 10**9  # parameters

@@ -11,18 +11,18 @@ import torch
 from tests.adapters.making import lora, save_adapter
 from tests.runners.driving import random_tokens
 from tests.tiny_models import tiny_model
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.extract import take_weights
+from tokenport_server.decoder.lora import join_terms
+from tokenport_server.decoder.shard import Shard, divide
+from tokenport_server.decoder.weights import LINEARS
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.quantized import quantize
-from tokenport_server.models.contract import Capacity
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.models.fused.extract import take_weights
-from tokenport_server.models.fused.lora import join_terms
-from tokenport_server.models.fused.shard import Shard, divide
-from tokenport_server.models.fused.weights import LINEARS
-from tokenport_server.models.lora import linear_shapes, read_lora
-from tokenport_server.models.quantized.fp8 import round_to_fp8
+from tokenport_server.weights.lora import linear_shapes, read_lora
+from tokenport_server.weights.quantized.fp8 import round_to_fp8
 
 # Three KV heads, as SmolLM2 has. Heads are shorter than groups, so some cuts go through those.
 _SIZES = {"num_attention_heads": 18, "num_key_value_heads": 3, "hidden_size": 288, "intermediate_size": 160}

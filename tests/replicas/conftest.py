@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from tests.replicas.synthetic import LoopBackend, write_checkpoint
-from tokenport_server.loading.model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import ModelOptions, load_model
 from tokenport_server.options import EngineOptions
 
 

@@ -12,10 +12,10 @@ from tests.replicas.stand_in.hash_runner import HashRunner, engine_info
 from tokenport_server.backends import wire
 from tokenport_server.backends.streams import Streams
 from tokenport_server.backends.worker import make_engine
+from tokenport_server.catalog.catalog import Catalog
+from tokenport_server.catalog.residency import Limits
 from tokenport_server.engine import scheduler
 from tokenport_server.limits import RequestLimits
-from tokenport_server.rpc.catalog import Catalog
-from tokenport_server.rpc.residency import Limits
 from tokenport_server.rpc.server import RpcServer
 
 TEMPLATE = (

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tokenport_server.catalog.catalog import Catalog
+from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
-from tokenport_server.rpc.catalog import Catalog
-from tokenport_server.rpc.residency import Limits
 
 
 class Host:

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tokenport_server.backends.process import ProcessBackend
+from tokenport_server.catalog.load_failure import load_failure
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
 from tokenport_server.options import EngineOptions
-from tokenport_server.rpc.load_failure import load_failure
 
 
 @pytest.mark.parametrize(

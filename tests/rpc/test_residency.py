@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenport_server.rpc.residency import Limits, Residency, State
+from tokenport_server.catalog.residency import Limits, Residency, State
 
 
 def hosting(*loaded, **limits):

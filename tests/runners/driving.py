@@ -11,7 +11,7 @@ from tokenport_server.engine.messages import TokenRequest, Vocabulary
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk
 from tokenport_server.options import EngineOptions
-from tokenport_server.runners.startup import start_runner
+from tokenport_server.startup.start import start_runner
 
 
 def start(folder, vocab=VOCAB, **options):

@@ -1,9 +1,9 @@
 import pytest
 
+from tokenport_server.decoder.contract import Capacity
 from tokenport_server.errors import MemoryShortage, StartupError
-from tokenport_server.models.contract import Capacity
 from tokenport_server.options import EngineOptions
-from tokenport_server.runners.capacity import plan_capacity
+from tokenport_server.startup.capacity import plan_capacity
 
 GIB = 2**30
 TOKEN = 2**17  # Llama 3 8B's bytes of KV: 8,192 tokens take 1 GiB

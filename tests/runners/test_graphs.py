@@ -8,9 +8,9 @@ from tests.kernels.batches import slots_of
 from tests.kernels.checks import plain_attention
 from tests.kernels.decoding import SHRINKING, assert_decodes_like_transformers
 from tests.tiny_models import tiny_model
+from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.extract import take_weights
 from tokenport_server.kernels import reference
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.models.fused.extract import take_weights
 from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 
 

@@ -8,8 +8,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.runners.driving import own_logprobs, served_logprobs, start
-from tokenport_server.models.fused.extract import take_weights
-from tokenport_server.runners import ways
+from tokenport_server.decoder.extract import take_weights
+from tokenport_server.startup import choosing as ways
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.errors import StartupError
-from tokenport_server.runners import opening, remembered
+from tokenport_server.startup import opening, remembered
 
 
 @pytest.fixture
@@ -66,8 +66,8 @@ def test_a_remembered_start_imports_no_model_library(folder, restart):
     script = """
 import sys
 from tokenport_server.backends import child
-from tokenport_server.runners import remembered
-from tokenport_server.runners.startup import start_runner
+from tokenport_server.startup import remembered
+from tokenport_server.startup.start import start_runner
 remembered.user_cache_path = lambda _: child.Path(sys.argv[1]).parent
 options = child.EngineOptions(path=sys.argv[1], remember_check=True, device="cpu")
 start_runner(options, lambda: child.Vocabulary(256))

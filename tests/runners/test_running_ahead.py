@@ -12,16 +12,16 @@ from tests.runners.driving import start
 from tests.runners.test_graphs import attend_from_tensors
 from tests.text.matching import AS_TEXT, END, ENDS, GRAMMARS, PIECES
 from tests.tiny_models import save_tiny_model
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, ThoughtBudget, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.sampling import draw
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.runners import ways
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.runners.paged import FeedingRunner
 from tokenport_server.runners.sampler import Sampler
+from tokenport_server.startup import choosing as ways
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 
 CONTEXT = 256

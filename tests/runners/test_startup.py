@@ -12,7 +12,7 @@ from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
 from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineInfo
-from tokenport_server.runners import startup
+from tokenport_server.startup import start as startup
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_config_that_cannot_be_served_is_explained(folder, fields, cause):
 
 @pytest.mark.parametrize(("vocab", "kind"), [(VOCAB, MemoryShortage), (2**36, StartupError)])
 def test_only_a_model_that_could_fit_has_others_make_way(folder, monkeypatch, vocab, kind):
-    monkeypatch.setattr("tokenport_server.models.checkpoint.free_memory", lambda _: 0)
+    monkeypatch.setattr("tokenport_server.fallback.checkpoint.free_memory", lambda _: 0)
     edit_config(folder, vocab_size=vocab)
     with pytest.raises(StartupError, match="Too little memory") as caught:
         start(folder)

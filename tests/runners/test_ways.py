@@ -7,10 +7,10 @@ import torch
 
 from tests.runners.driving import new_sequence, own_logprobs, random_tokens, run_step, served_logprobs, start
 from tests.tiny_models import save_tiny_model
+from tokenport_server.decoder.extract import take_weights
 from tokenport_server.engine.step import Chunk
 from tokenport_server.kernels import reference
-from tokenport_server.models.fused.extract import take_weights
-from tokenport_server.runners import ways
+from tokenport_server.startup import choosing as ways
 
 TEXTS = [random_tokens(100), random_tokens(86, seed=1)]
 

@@ -71,12 +71,12 @@ class _Parent:
 def _serve(parent: _Parent) -> None:
     # Importing torch takes seconds. The parent may die in any of them, so it comes after the listener; and the parent
     # spends them on finding the model, so it comes before the options.
-    from tokenport_server.runners.startup import start_runner
+    from tokenport_server.startup.start import start_runner
 
     gc.freeze()
     options = parent.options.result()
     if recipe := read_recipe(Path(options.path)):
-        from tokenport_server.runners.encoder import start_encoder
+        from tokenport_server.startup.embedder import start_encoder
 
         encoder, info = start_encoder(options, recipe)
         _announce(parent, info)

@@ -10,9 +10,9 @@ from tokenport_server.backends.own import OwnBackend
 from tokenport_server.backends.worker import Inbox, make_engine, run_engine
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
-from tokenport_server.models.lent import LentCheckpoint
+from tokenport_server.fallback.lent import LentCheckpoint
 from tokenport_server.options import EngineInfo, EngineOptions
-from tokenport_server.runners.startup import start_runner
+from tokenport_server.startup.start import start_runner
 
 log = logging.getLogger(__name__)
 

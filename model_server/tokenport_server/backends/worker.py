@@ -13,7 +13,7 @@ from tokenport_server.errors import StartupError
 
 if TYPE_CHECKING:  # they bring torch
     from tokenport_server.runners.adapters import Adapters
-    from tokenport_server.runners.startup import Started
+    from tokenport_server.startup.start import Started
 
 Inbox = SimpleQueue[Add | Cancel | Ping | LoadAdapter | UnloadAdapter | None]
 

@@ -7,7 +7,7 @@ import psutil
 from prometheus_client import Metric
 
 from tokenport_server.backends.contract import ReportingBackend
-from tokenport_server.rpc.catalog import Listing
+from tokenport_server.catalog.catalog import Listing
 from tokenport_telemetry.metrics import Durations, Labels, counter, footprint, gauge, histogram
 
 _MODEL = ("model",)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from tokenport.v1 import inference_pb2 as pb
+from tokenport_server.catalog.catalog import Listing
 from tokenport_server.engine.messages import Score
-from tokenport_server.rpc.catalog import Listing
 from tokenport_server.text.answer import AnswerEvent, Delta, Echo
 from tokenport_server.text.encoder import kind_of
 from tokenport_server.text.model import Job, ServedModel

@@ -10,11 +10,11 @@ from grpc_reflection.v1alpha import reflection
 
 from tokenport._keys import Keys
 from tokenport.v1 import inference_pb2, inference_pb2_grpc
+from tokenport_server.catalog.catalog import Catalog
 from tokenport_server.errors import StartupError
 from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc.access import KeyCheck
 from tokenport_server.rpc.admission import Admission
-from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.metrics import processes
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.service import InferenceService

@@ -7,11 +7,11 @@ from typing import Any
 from tokenport._keys import Keys
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
+from tokenport_server.catalog.catalog import Catalog
 from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.access import check_admin, tenant_of
 from tokenport_server.rpc.admission import Admission, Place
-from tokenport_server.rpc.catalog import Catalog
 from tokenport_server.rpc.offload import compute
 from tokenport_server.rpc.request_log import Write
 from tokenport_server.rpc.sizes import check_sizes

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from tokenport_server.decoder.lora import join_terms
+from tokenport_server.decoder.weights import LowRank
 from tokenport_server.errors import StartupError, one_line
-from tokenport_server.models.fused.lora import join_terms
-from tokenport_server.models.fused.weights import LowRank
-from tokenport_server.models.lora import Shapes, read_lora
+from tokenport_server.weights.lora import Shapes, read_lora
 
 
 class Adapters:

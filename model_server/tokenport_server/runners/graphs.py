@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from tokenport_server.decoder.contract import Capacity, PagedModel
+from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.weights import AdapterWeights
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import Ints, PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
-from tokenport_server.models.contract import Capacity, PagedModel
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.models.fused.weights import AdapterWeights
 from tokenport_server.runners.step_costs import DRAFTED_ROWS
 
 Step = Callable[[], None]

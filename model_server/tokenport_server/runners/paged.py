@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from tokenport_server.decoder.contract import PagedModel
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Outcome
 from tokenport_server.kernels.batch import Feed, PackedBatch
-from tokenport_server.models.contract import PagedModel
 from tokenport_server.runners.sampler import Draws, Sampler, select_rows
 
 

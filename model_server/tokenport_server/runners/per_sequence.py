@@ -6,7 +6,7 @@ import torch
 
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Outcome
-from tokenport_server.models.own_cache import OwnCacheModel
+from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.runners.sampler import Sampler
 
 

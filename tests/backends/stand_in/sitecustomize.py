@@ -61,4 +61,4 @@ def start_runner(options, vocabulary):
 
 
 print("noise while Python starts", end="", flush=True)
-sys.modules["tokenport_server.runners.startup"] = SimpleNamespace(start_runner=start_runner)
+sys.modules["tokenport_server.startup.start"] = SimpleNamespace(start_runner=start_runner)

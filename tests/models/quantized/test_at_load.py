@@ -11,16 +11,16 @@ from tests.runners.driving import own_logprobs, served_logprobs, start
 from tests.runners.test_real_models import SMOLLM, TEXT, folder_of
 from tests.runners.test_startup import assert_refused
 from tests.tiny_models import save_tiny_model, tiny_model
+from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.extract import take_weights
+from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.quantized import quantize
-from tokenport_server.models.checkpoint import Checkpoint
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.models.fused.extract import take_weights
-from tokenport_server.models.probe import Probe
-from tokenport_server.models.quantized import table
-from tokenport_server.runners import ways
-from tokenport_server.runners.warm_up import warm_up
+from tokenport_server.startup import choosing as ways
+from tokenport_server.startup.probe import Probe
+from tokenport_server.startup.warm_up import warm_up
+from tokenport_server.weights.quantized import table
 
 CPU = torch.device("cpu")
 BITSANDBYTES = {
@@ -77,7 +77,7 @@ def test_the_check_at_load_sees_a_fault_in_a_quantized_model(tmp_path, monkeypat
 
 @pytest.mark.parametrize("name", ["q4", "fp8"])
 def test_the_device_decoder_takes_packed_weights(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("tokenport_server.models.checkpoint.check_device", lambda *_: None)
+    monkeypatch.setattr("tokenport_server.fallback.checkpoint.check_device", lambda *_: None)
     model = save_tiny_model(tmp_path, "qwen2")
     source = Checkpoint(str(tmp_path), quantize=name).load(CPU, torch.float32)
     assert 0 < (own_logprobs(source, TEXTS) - own_logprobs(model, TEXTS)).abs().mean() < 0.5

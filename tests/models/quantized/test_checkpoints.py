@@ -10,8 +10,8 @@ from tests.models.quantized.packing import edit_config, gap, gptq_tensors, save,
 from tests.runners.driving import start
 from tests.runners.test_startup import assert_refused
 from tests.tiny_models import tiny_model
-from tokenport_server.models import checkpoint
-from tokenport_server.models.checkpoint import Checkpoint
+from tokenport_server.fallback import checkpoint
+from tokenport_server.fallback.checkpoint import Checkpoint
 
 CLOSE = 0.01  # float16 offsets and the decoder's 16-bit activations; one wrong zero point gives over 0.1
 

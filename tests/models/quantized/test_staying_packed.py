@@ -8,10 +8,10 @@ from tests.gguf.files import round_like, write_model
 from tests.models.quantized.packing import gap, save_awq, save_gptq
 from tests.runners.driving import start
 from tests.tiny_models import tiny_model
+from tokenport_server.decoder import cpu
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.kernels import reference
-from tokenport_server.models.fused import cpu
-from tokenport_server.models.fused.device import DeviceDecoder
-from tokenport_server.runners import ways
+from tokenport_server.startup import choosing as ways
 
 CLOSE = 0.01
 

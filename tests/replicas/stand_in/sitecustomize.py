@@ -51,5 +51,5 @@ def start_encoder(options, recipe):
     return EncodingEngine(encode, 1024, 64), EngineInfo(device="cpu", dtype="float32", runner="encoder", **sizes)
 
 
-sys.modules["tokenport_server.runners.encoder"] = SimpleNamespace(start_encoder=start_encoder)
-sys.modules["tokenport_server.runners.startup"] = SimpleNamespace(start_runner=start_runner)
+sys.modules["tokenport_server.startup.embedder"] = SimpleNamespace(start_encoder=start_encoder)
+sys.modules["tokenport_server.startup.start"] = SimpleNamespace(start_runner=start_runner)

@@ -1,0 +1,1 @@
+"""Which models are offered and loaded."""

@@ -1,0 +1,69 @@
+"""From a LoRA's name to a model that answers, on its parent's engine."""
+
+import asyncio
+import hashlib
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tokenport_server.backends.contract import AdapterBackend
+from tokenport_server.catalog.load_model import ModelOptions, end_ids
+from tokenport_server.errors import StartupError
+from tokenport_server.files.locating import locate, read_settings
+from tokenport_server.files.peft_adapter import adapter_settings, has_tokenizer, own_template
+from tokenport_server.text.encoder import ServedEncoder
+from tokenport_server.text.model import ServedModel
+from tokenport_server.text.settings import generation_defaults
+from tokenport_server.text.template import ChatTemplate
+from tokenport_server.text.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, path: str) -> ServedModel:
+    """`options` are the parent's. Raises StartupError. The caller ends it with `unload_adapter`."""
+    if isinstance(parent, ServedEncoder) or not isinstance(parent.backend, AdapterBackend):
+        raise StartupError(f"{parent.name} takes no adapters: they need a generating model on tokenport's own engine.")
+    folder = await asyncio.to_thread(locate, path)
+    trained_on = adapter_settings(folder).get("base_model_name_or_path")
+    model = await asyncio.to_thread(_with_own_text, parent, options, folder)
+    digest = await parent.backend.load_adapter(str(folder))
+    if trained_on and not _may_be(str(trained_on), options.engine.path):
+        log.warning("%s fits %s, but was trained on %s. Check that they are the same.", name, parent.name, trained_on)
+    text = model.template.source + model.template.tools.name + str(sorted(model.end_tokens))
+    fingerprint = hashlib.sha256(f"{parent.fingerprint}{digest}{text}".encode()).hexdigest()[:16]
+    return replace(model, name=name, adapter=digest, fingerprint=fingerprint)
+
+
+def unload_adapter(model: ServedModel) -> None:
+    assert isinstance(model.backend, AdapterBackend)
+    model.backend.unload_adapter(model.adapter)
+
+
+def _with_own_text(parent: ServedModel, options: ModelOptions, folder: Path) -> ServedModel:
+    """An adapter may bring its own template, end tokens and defaults, but the engine has one vocabulary."""
+    saved = load_tokenizer(folder, {}) if has_tokenizer(folder) else parent.tokenizer
+    if saved.pieces[: parent.tokenizer.size] != parent.tokenizer.pieces[: saved.size]:
+        raise StartupError(
+            f"The adapter in {folder} cannot share a batch, since its tokenizer is not that of {parent.name}. "
+            "Serve its folder as the model."
+        )
+    tokenizer = saved if saved.size >= parent.tokenizer.size else parent.tokenizer  # a GGUF file pads its own
+    own = None if options.chat_template else own_template(folder)
+    template = ChatTemplate(own or parent.template.source, tokenizer, options.tool_format)
+    generation_config = read_settings(folder / "generation_config.json")
+    ends = {*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens, *template.end_tokens}
+    defaults = generation_defaults(generation_config, options.generation_defaults) if generation_config else None
+    return replace(
+        parent,
+        tokenizer=tokenizer,
+        template=template,
+        end_tokens=frozenset(token for token in ends if token < parent.vocab_size),
+        defaults=defaults or parent.defaults,
+    )
+
+
+def _may_be(trained_on: str, served: str) -> bool:
+    """Shapes cannot tell a base from its own instruction-tuned sibling, and paths differ between machines."""
+    return re.split(r"[/\\]", trained_on.rstrip("/\\"))[-1].lower() == Path(served).name.lower()

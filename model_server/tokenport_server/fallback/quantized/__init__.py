@@ -1,0 +1,1 @@
+"""Quantized layers for transformers' models."""

@@ -1,1 +1,0 @@
-"""Checkpoints, loaded and made to run over a packed batch."""

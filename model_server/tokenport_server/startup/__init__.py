@@ -1,0 +1,1 @@
+"""Choose a runner, check it, size the cache and start the ranks."""

@@ -1,0 +1,116 @@
+"""A check at load that has passed need not run again, which spares the seconds that importing transformers takes.
+
+A record holds no weights. It is used only with the files, options, code, libraries and processor that it was made with,
+and only if the decoder then gives the very logits that the checked one gave. In any other case the check runs.
+"""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import cast
+
+import torch
+from msgspec import json
+from msgspec.structs import asdict
+from platformdirs import user_cache_path
+
+import tokenport_server
+from tokenport_server.decoder.contract import PagedModel
+from tokenport_server.decoder.rounding import round_weights
+from tokenport_server.decoder.saved import Form, read_weights
+from tokenport_server.files.fingerprint import fingerprint
+from tokenport_server.hardware import choose_dtype, free_memory
+from tokenport_server.options import EngineOptions
+from tokenport_server.startup.probe import answer_digest
+from tokenport_server.startup.verified import Facts, Verified
+from tokenport_server.weights.quantized.table import choose_quantization
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_HEADER = 10**8  # that safetensors reads
+_LIBRARIES = ("torch", "transformers", "safetensors", "numba", "llvmlite")
+# With any other option set, a model is not read as `read_weights` reads it, or is not run on the fused decoder.
+_PLAIN_OPTIONS = {
+    *("path", "device", "dtype", "quantize", "runner", "engine", "remember_check"),
+    *("context_length", "kv_cache_bytes", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation"),
+}
+
+
+@dataclass(frozen=True)
+class _Record:
+    facts: Facts
+    form: Form
+    answer: str
+
+
+def recall(options: EngineOptions, device: torch.device, threads: int) -> tuple[Verified, Facts] | None:
+    """Never raises: what is wrong with a model is for the full load to explain."""
+    try:
+        if not (file := _file(options, device)):
+            return None
+        seal, _, body = file.read_bytes().partition(b"\n")
+        if seal != _seal(body):
+            return None
+        record = json.decode(body, type=_Record)
+        return _rebuild(record, options, device, threads), record.facts
+    except Exception:
+        _log.debug("No earlier check of this model holds.", exc_info=True)
+        return None
+
+
+def remember(options: EngineOptions, device: torch.device, verified: Verified, facts: Facts) -> None:
+    """Never raises either. This replaces the model's KV cache, so it comes before the real one is made."""
+    try:
+        saved_quantized = facts.quantization and not options.quantize
+        if verified.form and not saved_quantized and (file := _file(options, device)):
+            answer = answer_digest(cast(PagedModel, verified.model), verified.vocab_size)
+            body = json.encode(_Record(facts, verified.form, answer))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(_seal(body) + b"\n" + body)
+    except Exception:
+        _log.debug("The check of this model cannot be remembered.", exc_info=True)
+
+
+def _rebuild(record: _Record, options: EngineOptions, device: torch.device, threads: int) -> Verified:
+    from tokenport_server.decoder.cpu import CpuDecoder
+
+    facts, vocab_size = record.facts, record.form.shape.vocab
+    dtype = choose_dtype(options.dtype, device, getattr(torch, facts.saved_dtype), facts.parameters, fused=True)
+    if facts.parameters * dtype.itemsize > free_memory(device):
+        raise MemoryError("its weights may not fit")
+    quantization = choose_quantization(None, options.quantize, options.path)
+    # torch's threads spin for each other after every small operation, and the server and gateway are starting too.
+    torch.set_num_threads(max(threads - 1, 1))
+    decoder = CpuDecoder(round_weights(read_weights(Path(options.path), record.form, dtype), quantization), threads)
+    if answer_digest(decoder, vocab_size) != record.answer:
+        raise ValueError("its logits have changed")
+    return Verified("fused", decoder, dtype, vocab_size, record.form)
+
+
+def _file(options: EngineOptions, device: torch.device) -> Path | None:
+    """Only on a CPU, whose kernels always give the same bits."""
+    folder, defaults = Path(options.path), asdict(EngineOptions(path=options.path))
+    changed = {name for name, value in asdict(options).items() if value != defaults[name]}
+    plain = changed <= _PLAIN_OPTIONS and options.runner in (None, "fused") and any(folder.glob("*.safetensors"))
+    if not (options.remember_check and plain and device.type == "cpu"):
+        return None
+    # The kernels check no bounds, so a tensor of another shape must never reach them: the headers give the shapes.
+    headers = hashlib.sha256(b"".join(map(_header, sorted(folder.glob("*.safetensors"))))).hexdigest()
+    name = f"{fingerprint(folder)}-{headers[:16]}-{options.dtype}-{options.quantize}"
+    return user_cache_path("tokenport") / "checks" / name
+
+
+def _header(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(min(int.from_bytes(stream.read(8), "little"), _LONGEST_HEADER))
+
+
+def _seal(body: bytes) -> bytes:
+    """Differs for a record that is damaged, or that was made by other code or on another processor."""
+    digest = hashlib.sha256(body)
+    digest.update(json.encode([list(map(version, _LIBRARIES)), dict(torch.cpu.get_capabilities())], order="sorted"))
+    for source in sorted(Path(tokenport_server.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest().encode()

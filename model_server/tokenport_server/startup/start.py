@@ -1,0 +1,116 @@
+"""From an operator's options to a runner that is ready for its first step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.messages import Vocabulary
+from tokenport_server.engine.scheduler import Limits
+from tokenport_server.engine.step import Runner
+from tokenport_server.errors import MemoryShortage, StartupError, one_line
+from tokenport_server.fallback.own_cache import OwnCacheModel
+from tokenport_server.hardware import choose_device, count_threads, dtype_name, free_memory, is_out_of_memory
+from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.runners.adapters import Adapters
+from tokenport_server.runners.paged import FeedingRunner, PagedRunner
+from tokenport_server.runners.per_sequence import PerSequenceRunner
+from tokenport_server.runners.sampler import Sampler
+from tokenport_server.runners.step_costs import step_costs
+from tokenport_server.startup.capacity import choose_context, plan_capacity
+from tokenport_server.startup.remembered import recall, remember
+from tokenport_server.startup.verified import Facts, Verified
+from tokenport_server.startup.warm_up import warm_up
+
+if TYPE_CHECKING:
+    from tokenport_server.fallback.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    info: EngineInfo
+    capacity: Capacity
+    prefix_caching: bool
+    adapters: Adapters
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.capacity.blocks, self.capacity.sequences, self.capacity.rows, self.prefix_caching)
+
+
+def start_runner(
+    options: EngineOptions, vocabulary: Callable[[], Vocabulary], lent: "Checkpoint | None" = None
+) -> Started:
+    """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
+    device = choose_device(options.device)
+    try:
+        verified, facts = _load(options, device, lent)
+        capacity, adapters = _prepare(options, device, verified, facts)
+        token_bytes = verified.model.kv_bytes_per_token
+    except StartupError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryShortage(
+                f"Too little memory on {device}. Free some, lower --kv-cache-size, or serve a smaller model."
+            ) from error
+        place = "" if lent else f" in {options.path}"
+        raise StartupError(f"The model{place} does not run: {one_line(error)}") from error
+
+    info = EngineInfo(
+        device=str(device),
+        dtype=dtype_name(verified.dtype),
+        quantization=facts.quantization,
+        runner=verified.way,
+        context_length=capacity.context_length,
+        vocab_size=verified.vocab_size,
+        kv_cache_tokens=capacity.blocks * BLOCK_SIZE,
+        kv_cache_bytes=capacity.blocks * BLOCK_SIZE * token_bytes,
+    )
+    if device.type == "cpu" and verified.way == "fused":
+        from tokenport_server.kernels.cpu.sampling import draw
+
+        torch.set_num_threads(1)  # the decoder has its own threads
+    else:
+        from tokenport_server.kernels.sampling import draw
+    sampler = Sampler(vocabulary(), draw)
+    if isinstance(verified.model, OwnCacheModel):
+        return Started(PerSequenceRunner(verified.model, sampler, adapters.slots), info, capacity, False, adapters)
+    # A CPU has no time to spare while the model runs, and other ranks would need the drawn tokens too.
+    kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
+    costs = step_costs(verified.way, device) if options.speculation else ()
+    runner = kind(verified.model, sampler, adapters.slots, costs)
+    if device.type == "cuda":
+        warm_up(runner, capacity)
+    return Started(runner, info, capacity, True, adapters)
+
+
+def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None") -> tuple[Verified, Facts]:
+    threads = options.threads or count_threads()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
+    if recalled := recall(options, device, threads):
+        return recalled
+    from tokenport_server.startup.opening import load_and_check  # it brings transformers, which takes seconds
+
+    torch.set_num_threads(threads)
+    verified, facts = load_and_check(options, device, threads, lent)
+    remember(options, device, verified, facts)
+    return verified, facts
+
+
+def _prepare(
+    options: EngineOptions, device: torch.device, verified: Verified, facts: Facts
+) -> tuple[Capacity, Adapters]:
+    model, context = verified.model, choose_context(options.context_length, facts.max_positions)
+    adapters = Adapters(model, facts.linear_shapes, verified.dtype, device, fused=verified.way == "fused")
+    if options.adapter:
+        adapters.keep_to(options.adapter, applied=facts.adapter_applied)
+    capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
+    if not isinstance(model, OwnCacheModel):
+        model.allocate(capacity)
+    return capacity, adapters

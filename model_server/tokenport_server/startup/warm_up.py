@@ -1,0 +1,22 @@
+"""Steps that nobody asked for, so that a GPU has compiled and loaded its kernels before the first request."""
+
+from tokenport_server.decoder.contract import Capacity
+from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.messages import Sampling, TokenRequest
+from tokenport_server.engine.sequence import Sequence
+from tokenport_server.engine.step import Chunk, Runner
+
+_LENGTHS = (1, 2, 40, 1024)  # each side of the sizes at which the kernels change
+_SAMPLINGS = (Sampling(temperature=0), Sampling(), Sampling(top_k=40, top_p=0.9, repetition_penalty=1.1))
+
+
+def warm_up(runner: Runner, capacity: Capacity) -> None:
+    """It leaves keys and values in the first blocks, which the scheduler still counts as empty."""
+    for length in _LENGTHS:
+        tokens = [0] * min(length, capacity.rows, capacity.context_length)
+        for sampling in _SAMPLINGS:
+            request = TokenRequest(prompt=tokens, max_tokens=1, sampling=sampling, choices={0: []}, logprobs=1)
+            sequence = Sequence(-1, request, 0, tokens, blocks=list(range(-(-len(tokens) // BLOCK_SIZE))))
+            runner.forward([Chunk(sequence, 0, len(tokens), 1)])
+            runner.sample({})
+            runner.release(sequence)

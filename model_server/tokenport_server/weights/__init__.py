@@ -1,0 +1,1 @@
+"""Sources of tensors: safetensors, GGUF, quantized formats and LoRA."""
