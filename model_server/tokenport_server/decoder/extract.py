@@ -9,8 +9,8 @@ from torch import nn
 
 from tokenport_server.decoder.weights import DecoderShape, DecoderWeights, LayerWeights, Linear
 from tokenport_server.fallback.quantized.embedding import QuantizedEmbedding
-from tokenport_server.fallback.quantized.linear import QuantizedLinear, join
-from tokenport_server.kernels.quantized import Quantized
+from tokenport_server.fallback.quantized.linear import QuantizedLinear
+from tokenport_server.kernels.quantized import Quantized, join
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -1,5 +1,7 @@
 """Integer weights in one plain form. Every checkpoint format is read into it, and every kernel packs from it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +23,7 @@ class Quantized:
     scales: Tensor  # [outputs, groups]; a group is a run of columns, and a multiple of 16 long
     offsets: Tensor | None = None  # [outputs, groups]
     order: Tensor | None = None  # [inputs]; None if the columns are in the inputs' order
+    table: tuple[int, ...] | None = None  # with 4 bits: a code stands for `table[code + 8]`, which fits 8 signed bits
 
     @property
     def shape(self) -> torch.Size:
@@ -34,12 +37,61 @@ class Quantized:
         offsets = None if self.offsets is None else self.offsets[outputs]
         return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], offsets=offsets)
 
+    def columns(self, start: int, stop: int) -> "Quantized":
+        """Where the cut goes through a group, all groups get shorter and their scales are repeated."""
+        group = math.gcd(self.group, start, stop)
+        if group % SHORTEST_GROUP:
+            raise ValueError("its quantized layers are too narrow for so many ranks. Lower --tensor-parallel.")
+        sources = torch.arange(start, stop, group) // self.group
+        if sources[0] == sources[-1]:  # one scale for the whole row, as FP8 often has
+            sources = sources[:1]
+        offsets = None if self.offsets is None else self.offsets[:, sources]
+        return replace(self, codes=self.codes[:, start:stop], scales=self.scales[:, sources], offsets=offsets)
+
+    def to(self, device: torch.device) -> "Quantized":
+        """A contiguous copy."""
+        tensors = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        copies = {n: t.to(device, copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()}
+        return replace(self, **copies)  # type: ignore[arg-type]
+
+    def without_table(self) -> "Quantized":
+        """The same weights, with 8 bits where there was a table."""
+        if self.table is None:
+            return self
+        return replace(self, codes=self.codes.new_tensor(self.table)[self.codes.int() + 8], bits=8, table=None)
+
     def float(self) -> Tensor:
         """The weights that the codes stand for: [outputs, inputs] in float32."""
-        values = self.codes.float().unflatten(1, (-1, self.group)).mul_(self.scales.float()[..., None])
+        codes = self.without_table().codes
+        values = codes.float().unflatten(1, (-1, self.group)).mul_(self.scales.float()[..., None])
         if self.offsets is not None:
             values += self.offsets.float()[..., None]
         return values.flatten(1) if self.order is None else values.flatten(1)[:, self.order.argsort()]
+
+
+def join(parts: Sequence[Quantized]) -> Quantized:
+    """One matrix with the outputs of each part in turn, in the narrowest form that holds them all."""
+    if len({part.table for part in parts}) > 1:
+        parts = [part.without_table() for part in parts]
+    first = parts[0]
+    if len({part.codes.dtype for part in parts}) > 1:
+        raise ValueError("layers that read the same inputs mix integer and FP8 weights")
+    if not all(_same(part.order, first.order) for part in parts):
+        raise ValueError("layers that read the same inputs were quantized in different orders")
+    group = math.gcd(*(part.group for part in parts))
+
+    def regrouped(values: list[Tensor]) -> Tensor:
+        return torch.cat([each.repeat_interleave(first.shape[1] // group // each.shape[1], dim=1) for each in values])
+
+    offsets = None
+    if any(part.offsets is not None for part in parts):
+        offsets = regrouped([torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts])
+    codes, scales = torch.cat([part.codes for part in parts]), regrouped([part.scales for part in parts])
+    return Quantized(codes, max(part.bits for part in parts), scales, offsets, first.order, first.table)
+
+
+def _same(order: Tensor | None, other: Tensor | None) -> bool:
+    return order is other if order is None or other is None else torch.equal(order, other)
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:

@@ -1,7 +1,6 @@
 """A linear layer over quantized weights, for any transformers model on any device."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -53,26 +52,3 @@ class DeferredLinear(QuantizedLinear):
 
     def _packed(self) -> Packed:
         return Packed.of(self.quantized())
-
-
-def join(parts: Sequence[Quantized]) -> Quantized:
-    """One matrix with the outputs of each part in turn, in the narrowest form that holds them all."""
-    first = parts[0]
-    if len({part.codes.dtype for part in parts}) > 1:
-        raise ValueError("layers that read the same inputs mix integer and FP8 weights")
-    if not all(_same(part.order, first.order) for part in parts):
-        raise ValueError("layers that read the same inputs were quantized in different orders")
-    group = math.gcd(*(part.group for part in parts))
-
-    def regrouped(values: list[Tensor]) -> Tensor:
-        return torch.cat([each.repeat_interleave(first.shape[1] // group // each.shape[1], dim=1) for each in values])
-
-    offsets = None
-    if any(part.offsets is not None for part in parts):
-        offsets = regrouped([torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts])
-    codes, scales = torch.cat([part.codes for part in parts]), regrouped([part.scales for part in parts])
-    return Quantized(codes, max(part.bits for part in parts), scales, offsets, first.order)
-
-
-def _same(order: Tensor | None, other: Tensor | None) -> bool:
-    return order is other if order is None or other is None else torch.equal(order, other)

@@ -9,9 +9,8 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenport_server.fallback.quantized.linear import join
 from tokenport_server.files.gguf import StoredTensor
-from tokenport_server.kernels.quantized import Quantized
+from tokenport_server.kernels.quantized import Quantized, join
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 

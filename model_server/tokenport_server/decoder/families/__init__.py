@@ -1,0 +1,1 @@
+"""The model families that the fused decoder runs. `table.py` lists them."""

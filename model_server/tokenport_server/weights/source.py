@@ -1,0 +1,134 @@
+"""A source of weights: a name gives a tensor or a `Quantized`, whatever kind of file it lies in.
+
+Names are those that transformers gives a text model's tensors in memory. Nothing is read until it is asked for.
+"""
+
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenport_server.kernels.quantized import Quantized
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Both functions take a run along the first dimension. Of a stack of experts, they may take one expert's number.
+
+    What they return may be a view of their owner's memory.
+    """
+
+    shape: tuple[int, ...]
+    read: Callable[[slice | int], Tensor | Quantized]  # a Quantized is always [outputs, inputs]
+    # As floats, for the check at load. Where the format has a library, that widens them and not our own reader.
+    widen: Callable[[slice | int], Tensor]
+
+    @staticmethod
+    def floats(shape: tuple[int, ...], read: Callable[[slice | int], Tensor]) -> "Stored":
+        return Stored(tuple(shape), read, read)
+
+
+Source = Mapping[str, Stored]
+
+# Where a model with a vision tower keeps its text model, in its files or in memory.
+_TEXT_MODEL = re.compile(r"(model\.language_model|language_model\.model|model\.text_model)\.")
+_TEXT_HEAD = "language_model.lm_head."
+# From the names in published files to those in memory.
+_RENAMED = [
+    (re.compile(pattern), name)
+    for pattern, name in {
+        r"^(?=(embed_tokens|layers|norm)\.)": "model.",
+        r"block_sparse_moe\.input_linear\.weight$": "block_sparse_moe.experts.gate_up_proj",
+        r"block_sparse_moe\.output_linear\.weight$": "block_sparse_moe.experts.down_proj",
+        r"block_sparse_moe\.router\.layer\.": "block_sparse_moe.router.",
+        r"block_sparse_moe(?=\.gate\.|\.experts\.\d+\.w\d\.)": "mlp",
+        r"(?<=\d)\.w1\.": ".gate_proj.",
+        r"(?<=\d)\.w3\.": ".up_proj.",
+        r"(?<=\d)\.w2\.": ".down_proj.",
+    }.items()
+]
+_STACK = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?")
+_RANDOM_ROWS = 1024
+
+
+def text_name(name: str) -> str | None:
+    """Of a tensor or a module in a model with a vision tower. None if it is not the text model's."""
+    if prefix := _TEXT_MODEL.match(name):
+        return "model." + name[prefix.end() :]
+    return name.removeprefix("language_model.") if name.startswith((_TEXT_HEAD, "lm_head.")) else None
+
+
+def renamed(saved: Source) -> Source:
+    """The text model's tensors, under their names in memory."""
+    wrapped = any(map(_TEXT_MODEL.match, saved))
+    source = {}
+    for key, stored in saved.items():
+        if name := text_name(key) if wrapped else key:
+            for pattern, replacement in _RENAMED:
+                name = pattern.sub(replacement, name)
+            source[name] = stored
+    return source
+
+
+def split_experts(source: Source) -> Source:
+    """Each stack of experts as a gate, an up and a down projection for each expert, as other checkpoints have them."""
+    split = {}
+    for name, stored in source.items():
+        if not (stack := _STACK.fullmatch(name)):
+            split[name] = stored
+            continue
+        module, kind, bias = stack.groups()
+        # Only gpt-oss has biases. It saves [inputs, outputs], with the gate's and the up projection's outputs in turn.
+        interleaved = f"{module}.down_proj_bias" in source
+        outputs, *inputs = stored.shape[:0:-1] if interleaved else stored.shape[1:]
+        halves = (
+            (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(outputs // 2), slice(outputs // 2, None))
+        )
+        for part, rows in zip(("gate", "up"), halves, strict=True) if kind == "gate_up" else [(kind, ALL)]:
+            shape = (len(range(outputs)[rows]), *inputs)
+            for expert in range(stored.shape[0]):
+                readers = (partial(_of_expert, read, expert, interleaved, rows) for read in (stored.read, stored.widen))
+                split[f"{module}.{expert}.{part}_proj.{'bias' if bias else 'weight'}"] = Stored(shape, *readers)  # type: ignore[arg-type]
+    return split
+
+
+def _of_expert(
+    read: Callable[[int], Tensor | Quantized], expert: int, transposed: bool, part: slice, rows: slice
+) -> Tensor | Quantized:
+    whole = read(expert)
+    return (whole.t() if transposed and isinstance(whole, Tensor) else whole)[part][rows]
+
+
+def held_source(tensors: Mapping[str, Tensor]) -> Source:
+    """Of a model that is in memory, from its `state_dict`."""
+    return renamed({name: Stored.floats(each.shape, each.detach().__getitem__) for name, each in tensors.items()})
+
+
+def random_source(shapes: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> Source:
+    """From the `state_dict` of a model on the meta device. Every rank draws the same numbers."""
+    draw = partial(_draw, device=device, dtype=dtype)
+    return renamed({name: Stored.floats(t.shape, partial(draw, name, t.shape)) for name, t in shapes.items()})
+
+
+def _draw(name: str, shape: torch.Size, rows: slice | int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if isinstance(rows, int):
+        return _draw(f"{name}.{rows}", shape[1:], ALL, device, dtype)
+    if len(shape) == 1 or "bias" in name:
+        return torch.full(shape, float("bias" not in name), device=device, dtype=dtype)[rows]
+    wanted = range(shape[0])[rows]
+    if len(shape) > 2:
+        return torch.stack([_draw(name, shape, index, device, dtype) for index in wanted])
+    # Each run of rows has its own seed, so that a few rows cost no more than their run.
+    first = wanted.start - wanted.start % _RANDOM_ROWS
+    values = torch.empty(
+        min(wanted.stop + -wanted.stop % _RANDOM_ROWS, shape[0]) - first, shape[1], device=device, dtype=dtype
+    )
+    for index, run in enumerate(values.split(_RANDOM_ROWS), first // _RANDOM_ROWS):
+        run.uniform_(-0.035, 0.035, generator=torch.Generator(device).manual_seed(zlib.crc32(name.encode(), index)))
+    return values[wanted.start - first : wanted.stop - first]
