@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from logging.handlers import TimedRotatingFileHandler
 from queue import Full, Queue
 from typing import Any
@@ -95,8 +97,9 @@ class Record:
 class RequestLog:
     def __init__(self, path: str | None, with_content: bool) -> None:
         """Without a path, the lines go among the process's other logs."""
-        self._file = _open(path) if path else None
+        self._file = _LogFile(path) if path else None
         self._with_content = with_content
+        self._warned: dict[str, date] = {}
         self._records: Queue[Record | None] = Queue(_MOST_UNWRITTEN)
         self._writer = threading.Thread(target=self._write, name="request-log", daemon=True)
         self._writer.start()
@@ -110,33 +113,62 @@ class RequestLog:
         try:
             self._records.put_nowait(record)
         except Full:
-            log.warning("The request log's disk cannot keep up, so a line is left out.")
+            self._warn_of_loss("Its disk cannot keep up")
 
     def close(self) -> None:
         """Blocks until every line is written."""
         self._records.put(None)
         self._writer.join()
         if self._file:
-            self._file.close()
+            try:
+                self._file.close()
+            except OSError as error:  # a network disk may report a failed write only now
+                self._warn_of_loss(str(error.strerror))
 
     def _write(self) -> None:
         while record := self._records.get():
             try:
                 line = record.line()
                 if self._file:
-                    self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+                    self._file.append(json.dumps(line))
                 else:
                     log.info("%s %s", line["call"], line["status"], extra={"fields": line})
+            except OSError as error:
+                self._warn_of_loss(str(error.strerror))
             except Exception:
                 log.exception("A request could not be logged")
             del record  # it holds a tokenizer, whose model may be unloaded before the next line
 
+    def _warn_of_loss(self, cause: str) -> None:
+        """Once a day for each cause, and not for each request."""
+        if self._warned.get(cause) != (today := datetime.now(UTC).date()):
+            self._warned[cause] = today
+            log.warning("The request log is losing lines: %s. Requests are still served.", cause)
 
-def _open(path: str) -> logging.Handler:
-    try:
-        return TimedRotatingFileHandler(path, "midnight", backupCount=_DAYS_KEPT, encoding="utf-8", utc=True)
-    except OSError as error:
-        raise StartupError(f"Cannot write to {path}: {error.strerror}. Choose another --request-log.") from error
+
+class _LogFile(TimedRotatingFileHandler):
+    """Only its rotation is used. Its own writing would print a line that failed, and keep it in a buffer."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            super().__init__(path, "midnight", backupCount=_DAYS_KEPT, encoding="utf-8", utc=True)
+        except OSError as error:
+            raise StartupError(f"Cannot write to {path}: {error.strerror}. Choose another --request-log.") from error
+
+    def append(self, line: str) -> None:
+        """Writes all of the line, or else none of it, and raises OSError."""
+        if self.shouldRollover(logging.makeLogRecord({})):
+            self.doRollover()
+        self.stream = self.stream or self._open()  # a rotation that failed has closed it
+        file, rest = self.stream.fileno(), f"{line}\n".encode()
+        size = os.fstat(file).st_size
+        try:
+            while rest:
+                rest = rest[os.write(file, rest) :]
+        except OSError:
+            with suppress(OSError):  # a pipe or a device cannot be cut
+                os.ftruncate(file, size)
+            raise
 
 
 def _fields(message: Message) -> dict[str, Any]:
