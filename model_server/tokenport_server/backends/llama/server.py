@@ -80,7 +80,14 @@ def _flags(options: EngineOptions) -> list[str]:
     # Sequences share one context, as they share our cache. Its own template would be parsed, and may be refused.
     flags += ["--kv-unified", "--chat-template", "chatml"]
     if options.device:
-        flags += ["--device", "none" if options.device == "cpu" else options.device]
+        flags += ["--device", _device_name(options.device)]
     for argument in options.llama_args:  # llama-server takes a flag and its value only as two words
-        flags += re.split("[ =]", argument, maxsplit=1) if argument.startswith("-") else [argument]
+        words = re.split("[ =]", argument, maxsplit=1) if argument.startswith("-") else [argument]
+        flags += map(os.path.expanduser, words)
     return flags
+
+
+def _device_name(device: str) -> str:
+    """llama.cpp's name for one of torch's devices. Its own names, such as Vulkan0, pass as they are."""
+    kind, _, index = device.partition(":")
+    return {"cpu": "none", "cuda": f"CUDA{index or 0}", "mps": f"MTL{index or 0}"}.get(kind, device)
