@@ -84,7 +84,9 @@ def _serve_backend(port: int, rate: float, streams: int) -> None:
 
 def _post(tokens: int) -> bytes:
     body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": tokens})
-    return f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    return (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
 
 
 class _Reader(asyncio.Protocol):

@@ -3,15 +3,15 @@
 import ipaddress
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from tokenport._hosts import ANY_HOST, AllowedHosts, host_name
 from tokenport._keys import check_key
 from tokenport_cli.flags import Command, option, section, stacked
-from tokenport_cli.values import first_key, key_or_none
+from tokenport_cli.values import GUARD_FILE, KEY, first_key, host_pattern
 from tokenport_telemetry.logs import as_line
 
 if TYPE_CHECKING:
@@ -19,24 +19,34 @@ if TYPE_CHECKING:
 
 access_flags = section(
     "Access",
-    option("--api-key", multiple=True, metavar="KEY", help="A key that callers must send. Repeat it for several."),
-    option("--api-key-file", metavar="FILE", help="More such keys, one to a line."),
-    option("--tls-cert", metavar="FILE", help="Serve over TLS, with this PEM certificate chain."),
-    option("--tls-key", metavar="FILE", help="The private key of --tls-cert."),
+    option(
+        "--api-key", type=KEY, multiple=True, metavar="KEY", help="A key that callers must send. Repeat it for several."
+    ),
+    option("--api-key-file", type=GUARD_FILE, metavar="FILE", help="More such keys, one to a line."),
+    option("--tls-cert", type=GUARD_FILE, metavar="FILE", help="Serve over TLS, with this PEM certificate chain."),
+    option("--tls-key", type=GUARD_FILE, metavar="FILE", help="The private key of --tls-cert."),
+    option(
+        "--allowed-host",
+        type=host_pattern,
+        metavar="NAME",
+        multiple=True,
+        help="A name that HTTP answers to, besides localhost and IP addresses; * means any. Repeat it for several.",
+        show_default="any, unless --host is a loopback address",
+    ),
 )
 
 caller_key_option = option("--api-key", type=first_key, metavar="KEY", help="The key that the server asks for.")
 
 caller_tls_flags = stacked(
     option("--tls", is_flag=True, help="Use TLS for gRPC. --ca and --cert imply it."),
-    option("--ca", metavar="FILE", help="The authority that signed the server's certificate."),
-    option("--cert", metavar="FILE", help="A certificate to show, for mutual TLS."),
-    option("--cert-key", metavar="FILE", help="The private key of --cert."),
+    option("--ca", type=GUARD_FILE, metavar="FILE", help="The authority that signed the server's certificate."),
+    option("--cert", type=GUARD_FILE, metavar="FILE", help="A certificate to show, for mutual TLS."),
+    option("--cert-key", type=GUARD_FILE, metavar="FILE", help="The private key of --cert."),
 )
 
 
 def admin_key_option(allows: str) -> Callable[[Command], Command]:
-    return section("Access", option("--admin-key", type=key_or_none, metavar="KEY", help=allows, show_default="off"))
+    return section("Access", option("--admin-key", type=KEY, metavar="KEY", help=allows, show_default="off"))
 
 
 def read_caller_tls(tls: bool, ca: str | None, cert: str | None, cert_key: str | None) -> "Tls | None":
@@ -73,8 +83,22 @@ def read_keys(given: Sequence[str], file: str | None) -> list[str]:
 
 def warn_if_public(host: str, api: str) -> None:
     """For a port that asks for no key."""
-    with suppress(OSError, UnicodeError):  # binding says what is wrong with the name
-        found = socket.getaddrinfo(host or "0.0.0.0", None)
-        if not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found):
-            warning = f"Warning: anyone who can reach {host} can use the {api} API. Set --api-key."
-            click.echo(as_line(warning, "WARNING"), err=True)
+    if _is_public(host):
+        warning = f"Warning: anyone who can reach {host} can use the {api} API. Set --api-key."
+        click.echo(as_line(warning, "WARNING"), err=True)
+
+
+def allowed_hosts(host: str, given: Sequence[str], origins: Sequence[str] = ()) -> AllowedHosts:
+    """For a port that listens on `host`. Off the loopback its names are unknown, unless some are given."""
+    if not given and _is_public(host):
+        return ANY_HOST
+    others = (host_name(each) for each in (host, *origins) if "*" not in each)
+    return AllowedHosts((*given, *filter(None, others)))
+
+
+def _is_public(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):  # binding says what is wrong with the name
+        return False
+    return not all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

@@ -1,7 +1,6 @@
 """The TOML file that lists several models. A model's keys are the model flags."""
 
 import os
-import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any
 
 import click
 
+from tokenport_cli.flags import takes_a_path
 from tokenport_cli.keywords import as_typed, check_name, keyword, read_keywords
 
-_TAKES_A_PATH = re.compile("FILE|PATH|MODEL|FOLDER")  # in a flag's metavar
 _MODEL = click.Option(["--model"], metavar="MODEL")
 _OWN_KEYS = ("default", "models")
 _SHAPE = 'Give each model a table, such as [models.small], with model = "org/name" in it.'
@@ -54,7 +53,7 @@ def _read_document(file: Path) -> dict[str, Any]:
 
 
 def _read_flags(table: dict[str, Any], flags: Sequence[click.Parameter], folder: Path) -> dict[str, Any]:
-    paths = {keyword(flag): flag for flag in flags if _TAKES_A_PATH.search(flag.metavar or "")}
+    paths = {keyword(flag): flag for flag in flags if takes_a_path(flag.metavar)}
     placed = {key: _place(paths.get(key.replace("_", "-")), value, folder) for key, value in table.items()}
     return read_keywords(flags, placed)
 

@@ -1,13 +1,15 @@
 """The one way to declare a flag, so that each reads its environment variable."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar, cast, get_args
 
 import click
 
-from tokenport_cli.values import COUNT, WAIT, byte_size
+from tokenport_cli.values import COUNT, WAIT, Guard, byte_size, listen_host
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -19,6 +21,12 @@ class _Flag(click.Option):
         if self.metavar is None and isinstance(self.type, click.IntRange | click.FloatRange):
             return "N" if isinstance(self.type, click.IntRange) else "NUMBER"
         return super().make_metavar(ctx)
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """click takes an empty variable for an unset one, which would leave a server open."""
+        if isinstance(self.type, Guard) and self.envvar and not os.environ.get(str(self.envvar), "unset").strip():
+            raise click.UsageError(f"{self.envvar} is set but empty. Give it a value, or unset it.", ctx)
+        return super().resolve_envvar_value(ctx)
 
     def get_help_extra(self, ctx: click.Context) -> Any:
         """Only the default: the help names the variables by one rule, and an error gives a range."""
@@ -42,10 +50,16 @@ class SectionedCommand(click.Command):
         formatter.write_text(f"Each flag can be set by a variable, such as {first.envvar} for {first.opts[0]}.")
 
 
+def takes_a_path(metavar: str | None) -> bool:
+    return bool(re.search("FILE|PATH|MODEL|FOLDER", metavar or ""))
+
+
 def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     """A `click.option` that also reads TOKENPORT_<FLAG>, and shows its default in the help."""
     flag = next(name for name in names if name.startswith("--")).split("/")[0]
     variable = "TOKENPORT_" + flag.removeprefix("--").replace("-", "_").upper()
+    if takes_a_path(settings.get("metavar")):
+        settings.setdefault("type", os.path.expanduser)  # no shell does it in --flag=~/file, or in a variable's file
     return click.option(*names, cls=_Flag, envvar=variable, show_envvar=True, **{"show_default": True, **settings})
 
 
@@ -74,6 +88,12 @@ def parameters(*flags: Callable[[Any], Any]) -> list[click.Parameter]:
 def grace_period_option(meaning: str) -> Callable[[Command], Command]:
     return option("--grace-period", type=WAIT, default=25, metavar="SECONDS", help=meaning)
 
+
+def host_option(meaning: str) -> Callable[[Command], Command]:
+    return option("--host", type=listen_host, default="127.0.0.1", metavar="HOST", help=meaning)
+
+
+model_argument = click.argument("model", type=os.path.expanduser, required=False, envvar="TOKENPORT_MODEL")
 
 cors_origin_option = option(
     "--cors-origin",

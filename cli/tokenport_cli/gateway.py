@@ -9,19 +9,27 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenport._keys import key_metadata
-from tokenport_cli.access import access_flags, admin_key_option, read_caller_tls, read_keys, warn_if_public
+from tokenport_cli.access import (
+    access_flags,
+    admin_key_option,
+    allowed_hosts,
+    read_caller_tls,
+    read_keys,
+    warn_if_public,
+)
 from tokenport_cli.addresses import Address
 from tokenport_cli.flags import (
     SectionedCommand,
     cors_origin_option,
     grace_period_option,
+    host_option,
     limit_flags,
     log_format_option,
     option,
     section,
 )
 from tokenport_cli.lifeline import at_end_of_input
-from tokenport_cli.values import COUNT, PORT, WAIT, host_and_port
+from tokenport_cli.values import COUNT, FIRST_KEY, GUARD_FILE, PORT, WAIT, host_and_port
 from tokenport_cli.workers import run_workers
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.errors import StartupError
@@ -67,7 +75,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     help="How long a call that has lost its replica waits for another.",
 )
 @grace_period_option("How long open requests get to finish after SIGTERM.")
-@option("--host", default="127.0.0.1", metavar="HOST", help="The address to listen on.")
+@host_option("The address to listen on.")
 @option("--port", type=PORT, default=8000, help="The port to listen on; 0 picks a free one.")
 @option("--workers", type=COUNT, default=1, help="Processes that share the port; one uses one core.")
 @cors_origin_option
@@ -75,14 +83,24 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 @access_flags
 @section(
     "Access to the model servers",
-    option("--backend-key", metavar="KEY", help="The API key that the model servers ask for."),
-    option("--backend-key-file", metavar="FILE", help="A file whose first line is that key."),
+    option("--backend-key", type=FIRST_KEY, metavar="KEY", help="The API key that the model servers ask for."),
+    option("--backend-key-file", type=GUARD_FILE, metavar="FILE", help="A file whose first line is that key."),
     option(
         "--backend-tls", is_flag=True, help="Use TLS to the model servers. --backend-ca and --backend-cert imply it."
     ),
-    option("--backend-ca", metavar="FILE", help="The authority that signed the model servers' certificates."),
-    option("--backend-cert", metavar="FILE", help="A certificate to show the model servers, for mutual TLS."),
-    option("--backend-cert-key", metavar="FILE", help="The private key of --backend-cert."),
+    option(
+        "--backend-ca",
+        type=GUARD_FILE,
+        metavar="FILE",
+        help="The authority that signed the model servers' certificates.",
+    ),
+    option(
+        "--backend-cert",
+        type=GUARD_FILE,
+        metavar="FILE",
+        help="A certificate to show the model servers, for mutual TLS.",
+    ),
+    option("--backend-cert-key", type=GUARD_FILE, metavar="FILE", help="The private key of --backend-cert."),
 )
 @limit_flags(HttpLimits)
 @log_format_option
@@ -103,6 +121,7 @@ def gateway(
     api_key_file: str | None,
     tls_cert: str | None,
     tls_key: str | None,
+    allowed_host: tuple[str, ...],
     backend_key: str | None,
     backend_key_file: str | None,
     backend_tls: bool,
@@ -139,6 +158,7 @@ def gateway(
         backend_key=own_keys[0] if own_keys else None,
         model_server_port=model_server_metrics_port,
         cors_origins=cors_origin,
+        hosts=allowed_hosts(host, allowed_host, cors_origin),
         admin_key=admin_key,
         grace_seconds=grace_period,
         api_keys=keys,

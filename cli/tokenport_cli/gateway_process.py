@@ -35,7 +35,6 @@ class GatewayProcess:
         self.address.check_free("--port")
         flags = [f"--backend={backend}", f"--host={self.address.host}", f"--port={self.address.port}"]
         flags.append(f"--model-server-metrics-port={metrics_port}")
-        flags += [f"--cors-origin={origin}" for origin in self._site.cors_origin]
         # A process group of its own keeps the terminal's Ctrl-C from the child: this process decides when it ends.
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tokenport_cli", "gateway", "--exit-with-stdin", *flags],
@@ -73,9 +72,11 @@ class GatewayProcess:
         self._child.kill()
 
     def _environment(self, backend_key: str, api_keys: Sequence[str]) -> dict[str, str]:
-        """Keys go here, since any user can read a command line. An empty variable counts as unset."""
+        """Keys go here, since any user can read a command line. What the site leaves unset is not inherited."""
         shared = ("admin_key", "tls_cert", "tls_key", *(field.name for field in dataclasses.fields(HttpLimits)))
         settings = {name: getattr(self._site, name) for name in shared}
-        settings |= {"api_key": " ".join(api_keys), "api_key_file": None, "backend_key": backend_key}
+        settings |= {"api_key": "\n".join(api_keys), "api_key_file": None, "backend_key": backend_key}
+        settings |= {name: " ".join(getattr(self._site, name)) for name in ("allowed_host", "cors_origin")}
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOKENPORT_BACKEND")}
-        return inherited | {f"TOKENPORT_{name.upper()}": str(value or "") for name, value in settings.items()}
+        ours = {f"TOKENPORT_{name.upper()}": value for name, value in settings.items()}
+        return {name: str(value) for name, value in (inherited | ours).items() if value or name not in ours}

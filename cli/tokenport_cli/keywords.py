@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from tokenport_cli.values import Guard
+
 
 def keyword(flag: click.Parameter) -> str:
     """The flag's name without its leading dashes."""
@@ -49,6 +51,12 @@ def defaults(flags: Sequence[click.Parameter]) -> dict[str, Any]:
 
 def as_typed(flag: click.Parameter, value: Any) -> str | list[str]:
     """A value as it would be typed after the flag: once, or for a flag that repeats, a list of times."""
+    if isinstance(flag.type, Guard):
+        items = value if isinstance(value, list | tuple) else [value]
+        if not items:
+            raise click.BadParameter("it is empty. Give it a value, or leave it out.")
+        if any(item is None or isinstance(item, bool | bytes | Mapping | set) for item in items):
+            raise click.BadParameter("it must be text.")  # or the key would be a word such as None
     if not flag.multiple:
         if isinstance(value, list | tuple):
             raise click.BadParameter("it takes one value, not a list.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from tokenport_cli.flags import option, parameters, section, stacked
-from tokenport_cli.values import COUNT, TIMEOUT, byte_size, json_object
+from tokenport_cli.values import COUNT, TIMEOUT, byte_size, first_key, json_object
 from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ _loading_flags = section(
         help="A flag for llama-server, as in --llama-arg=--gpu-layers=20. Repeat it for more.",
     ),
     option("--llama-url", metavar="URL", help="A llama-server that already runs MODEL, to use as the engine."),
-    option("--llama-key", metavar="KEY", help="The API key of the server at --llama-url."),
+    option("--llama-key", type=first_key, metavar="KEY", help="The API key of the server at --llama-url."),
     option("--trust-remote-code", is_flag=True, help="Run Python code that comes with the checkpoint."),
     option("--random-weights", is_flag=True, help="Serve the bare config, to measure speed without a download."),
     option(

@@ -13,7 +13,8 @@ from typing import NoReturn
 
 import click
 
-from tokenport_cli.access import read_keys, warn_if_public
+from tokenport._hosts import AllowedHosts
+from tokenport_cli.access import allowed_hosts, read_keys, warn_if_public
 from tokenport_cli.addresses import Address
 from tokenport_cli.banner import banner
 from tokenport_cli.gateway_process import GatewayProcess
@@ -71,7 +72,8 @@ def run(
         click.echo(as_line(f"Error: {error}", "ERROR"), err=True)
         status = 1
     # All is closed by now, but a download may still run in a thread, which an ordinary exit would wait for.
-    sys.stdout.flush()
+    with suppress(OSError):  # such as a full disk under the output
+        sys.stdout.flush()
     os._exit(status)
 
 
@@ -100,7 +102,8 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
         if site.metrics_port is not None:
             scraped = Address(site.host, site.metrics_port)
             scraped.check_free("--metrics-port")
-            port = await cleanup.enter_async_context(metrics_port(*scraped, server.scrape))
+            hosts = allowed_hosts(site.host, site.allowed_host, site.cors_origin)
+            port = await cleanup.enter_async_context(metrics_port(*scraped, server.scrape, hosts))
             click.echo(as_line(f"Metrics on http://{scraped._replace(port=port)}/metrics"))
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
         gateway = None
@@ -111,7 +114,7 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
                 backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key]))
             gateway = GatewayProcess(Address(site.host, site.port), site)
             # Through this, the gateway's /metrics speaks for both tiers.
-            port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape))
+            port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape, AllowedHosts()))
             gateway.start(backend, backend_key, keys, port)
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))

@@ -12,8 +12,10 @@ from tokenport_cli.flags import (
     SectionedCommand,
     cors_origin_option,
     grace_period_option,
+    host_option,
     limit_flags,
     log_format_option,
+    model_argument,
     option,
     parameters,
     section,
@@ -21,7 +23,7 @@ from tokenport_cli.flags import (
 )
 from tokenport_cli.model_settings import model_flags, model_options, with_model_flags
 from tokenport_cli.site import Site
-from tokenport_cli.values import COUNT, PORT
+from tokenport_cli.values import COUNT, GUARD_FILE, PORT, file_path
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.backends.spawning import Spawner
 from tokenport_server.limits import RequestLimits
@@ -45,7 +47,9 @@ _server_flags = stacked(
     grace_period_option("How long open calls get to finish after SIGTERM. The rest then move to another replica."),
     section(
         "Several models",
-        option("--config", type=Path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
+        option(
+            "--config", type=file_path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."
+        ),
         _residency_flags,
     ),
     section(
@@ -62,7 +66,12 @@ _server_flags = stacked(
 _guard_flags = section(
     "Access",
     access_flags,
-    option("--tls-client-ca", metavar="FILE", help="Mutual TLS: gRPC callers must have a certificate that it signed."),
+    option(
+        "--tls-client-ca",
+        type=GUARD_FILE,
+        metavar="FILE",
+        help="Mutual TLS: gRPC callers must have a certificate that it signed.",
+    ),
     option("--health-port", type=PORT, help="Also serve gRPC health, and nothing else, on this port without TLS."),
 )
 
@@ -101,8 +110,8 @@ def _run(config: Path | None, grace_period: float, log_format: str, **given: Any
 
 
 @click.command(cls=SectionedCommand)
-@click.argument("model", required=False, envvar="TOKENPORT_MODEL")
-@option("--host", metavar="HOST", default="127.0.0.1", help="The address that both ports listen on.")
+@model_argument
+@host_option("The address that both ports listen on.")
 @option("--port", type=PORT, default=8000, help="The port of the OpenAI API; 0 picks a free one.")
 @option("--grpc-port", type=PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
 @cors_origin_option
@@ -120,8 +129,8 @@ def serve(**given: Any) -> None:
 
 
 @click.command("model-server", cls=SectionedCommand)
-@click.argument("model", required=False, envvar="TOKENPORT_MODEL")
-@option("--host", metavar="HOST", default="127.0.0.1", help="The address to listen on.")
+@model_argument
+@host_option("The address to listen on.")
 @option("--port", type=PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
 @with_model_flags
 @_server_flags

@@ -15,6 +15,7 @@ class Site(RequestLimits, HttpLimits):
     grpc_port: int
     port: int | None = None  # None: there is no gateway
     cors_origin: Sequence[str] = ()
+    allowed_host: Sequence[str] = ()
     admin_key: str | None
     request_log: str | None
     log_content: bool

@@ -2,13 +2,16 @@
 
 import json
 import math
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tokenport._keys import check_key
+from tokenport._hosts import host_name
+from tokenport._keys import check_key, unquoted
 
 _MOST_SECONDS = 10**6  # timers overflow on far more
 
@@ -36,10 +39,14 @@ def byte_size(text: str) -> int:
     raise ValueError(f"{text!r} is not a size such as 2GB or 512MiB.")
 
 
+def file_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def json_object(text: str) -> dict[str, Any]:
     """Read a JSON object that is given as such, or by the name of its file."""
     try:
-        value = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+        value = json.loads(text if text.lstrip().startswith("{") else file_path(text).read_bytes())
     except (OSError, ValueError) as error:
         raise ValueError(f"Give a JSON object, or a file that holds one. {error}") from error
     if not isinstance(value, dict):
@@ -54,10 +61,64 @@ def host_and_port(text: str) -> str:
     return text
 
 
-def key_or_none(text: str) -> str | None:
-    return check_key(text) if text else None
+def listen_host(text: str) -> str:
+    if not text.strip():  # to the system, that means every address
+        raise ValueError("It is empty. Give 127.0.0.1 for this machine only, or 0.0.0.0 for every address.")
+    return text
+
+
+def host_pattern(text: str) -> str:
+    name = host_name(text)
+    if not re.fullmatch(r"\*|(\*\.)?[\w.:-]+", name, re.ASCII) or "," in text:
+        raise ValueError(f"{text!r} is not one name, such as llm.example, *.example or *.")
+    return name
+
+
+def split_keys(text: str) -> list[str]:
+    """The keys in a variable. No word that was pasted beside them may become a key, since it is easy to guess."""
+    keys = []
+    for line in unquoted(text).splitlines():
+        words = unquoted(line).split()
+        if any(word.lower() == "bearer" or word.endswith(",") for word in words[:-1]):
+            raise ValueError("Give only the keys, with spaces between them: no commas, and no word Bearer.")
+        if any(word.startswith("#") for word in words[1:]):
+            raise ValueError("Give only the keys, with spaces between them and no comment.")
+        keys += words
+    return [check_key(key) for key in keys or [""]]
 
 
 def first_key(text: str) -> str | None:
     """A caller's key. Its variable may list all of a server's."""
-    return key_or_none(next(iter(text.split()), ""))
+    return split_keys(text)[0] if unquoted(text) else None
+
+
+def _named_file(text: str) -> str:
+    if not text.strip():
+        raise ValueError("It is empty. Name a file, or leave it out.")
+    return os.path.expanduser(text)
+
+
+class Guard(click.ParamType):
+    """A value that keeps callers out. An empty one is refused: it is a secret that was not filled in."""
+
+    name = "text"
+
+    def __init__(self, read: Callable[[str], str]) -> None:
+        self._read = read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return self._read(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        try:
+            return split_keys(rv)  # only keys repeat
+        except ValueError as error:
+            self.fail(str(error))
+
+
+KEY = Guard(check_key)
+FIRST_KEY = Guard(lambda text: split_keys(text)[0])
+GUARD_FILE = Guard(_named_file)

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route as AsgiRoute
 from starlette.types import ASGIApp
 
+from tokenport._hosts import AllowedHosts
 from tokenport._keys import Keys
 from tokenport._pool import Pool
 from tokenport_gateway import anthropic, native, openai, responses
@@ -30,6 +31,7 @@ ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 def create_app(
     pool: Pool,
     cors_origins: Sequence[str],
+    hosts: AllowedHosts,
     ping_seconds: float,
     shutdown: Route,
     keys: Keys,
@@ -56,7 +58,7 @@ def create_app(
     )
     app.openapi = cache(lambda: describe(routes))  # type: ignore[method-assign]
     guarded = Playground(KeyCheck(app, keys, _error_shape))
-    return Watch(Edge(guarded, cors_origins, _error_shape), app.routes, figures)
+    return Watch(Edge(guarded, cors_origins, hosts, _error_shape, has_keys=bool(keys)), app.routes, figures)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -10,6 +10,7 @@ from types import FrameType
 
 import uvicorn
 
+from tokenport._hosts import ANY_HOST, AllowedHosts
 from tokenport._keys import Keys
 from tokenport._pool import Pool
 from tokenport_gateway.app import create_app
@@ -68,6 +69,7 @@ def create_server(
     tls_key: str | None = None,
     limits: HttpLimits | None = None,
     neighbours: Neighbours | None = None,
+    hosts: AllowedHosts | None = None,
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
@@ -75,9 +77,17 @@ def create_server(
         server.should_exit = True
 
     keys, limits = Keys([*api_keys, admin_key or ""] if api_keys else ()), limits or HttpLimits()
+    hosts = ANY_HOST if tls_cert else hosts or AllowedHosts()  # a browser holds the name against the certificate
     config = uvicorn.Config(
         create_app(
-            pool, cors_origins, ping_seconds, shutdown_route(admin_key, stop), keys, limits, neighbours or Neighbours()
+            pool,
+            cors_origins,
+            hosts,
+            ping_seconds,
+            shutdown_route(admin_key, stop),
+            keys,
+            limits,
+            neighbours or Neighbours(),
         ),
         http=partial(ImpatientProtocol, limits),  # type: ignore[arg-type]
         ssl_certfile=tls_cert,

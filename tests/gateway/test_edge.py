@@ -17,7 +17,8 @@ def test_an_allowed_origin_passes_its_preflight_and_reads_the_reply(api, origin)
 
 
 def test_the_gateways_own_origin_is_allowed(api):
-    assert api.send("POST", CHAT, {"messages": "Hi"}, {"Origin": "https://llm.test", "Host": "llm.test"}).status == 200
+    own = {"Origin": "https://llm.localhost", "Host": "llm.localhost"}
+    assert api.send("POST", CHAT, {"messages": "Hi"}, own).status == 200
 
 
 @pytest.mark.parametrize("origin", ["https://other.example", "http://localhost.other.example", "null"])

@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from tokenport_cli.access import caller_key_option, caller_tls_flags, read_caller_tls
-from tokenport_cli.flags import SectionedCommand, option
+from tokenport_cli.flags import SectionedCommand, model_argument, option
 from tokenport_cli.values import COUNT, host_and_port
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _OWN = "the model's own"
 
 
 @click.command(cls=SectionedCommand)
-@click.argument("model", required=False, envvar="TOKENPORT_MODEL")
+@model_argument
 @option(
     "--server",
     type=host_and_port,

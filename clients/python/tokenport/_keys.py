@@ -2,7 +2,10 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Iterable, Mapping
+
+_QUOTED = re.compile("|".join(f"{quote}[^{quote}]*{quote}" for quote in "\"'`"))
 
 
 class Keys:
@@ -17,7 +20,7 @@ class Keys:
     def identify(self, headers: Mapping[str, str]) -> bytes | None:
         """The digest of a known key in HTTP headers or gRPC metadata. An SDK may fill both of its places."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered = map(unquoted, (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")))
         found = [known for each in map(_digest, offered) for known in self._digests if hmac.compare_digest(each, known)]
         return found[0] if found else None
 
@@ -27,8 +30,16 @@ def bears_key(authorization: str, key: str) -> bool:
     return Keys([key]).identify({"authorization": authorization}) is not None
 
 
-def check_key(key: str) -> str:
-    """Raises ValueError, without showing the key."""
+def unquoted(text: str) -> str:
+    """Without the spaces, line ends and quotes that come along when a key is pasted."""
+    while _QUOTED.fullmatch(text := text.strip()):
+        text = text[1:-1]
+    return text
+
+
+def check_key(pasted: str) -> str:
+    """The key itself. Raises ValueError, without showing it."""
+    key = unquoted(pasted)
     if not key or not all("!" <= character <= "~" for character in key):
         raise ValueError("A key travels in a header, so it must be printable ASCII without spaces, and not empty.")
     return key

@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, and a web page's origin is checked."""
+"""What every request passes first: it gets an id, and its host and a web page's origin are checked."""
 
 import re
 import uuid
@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenport._hosts import AllowedHosts
 from tokenport_gateway.core.errors import ApiError, ErrorShape
 from tokenport_gateway.core.intake import Refusal
 
@@ -18,8 +19,17 @@ _ID_HEADERS = ("x-request-id", "request-id")  # Anthropic's SDK reads the second
 class Edge:
     """Bodies are read whatever their label, so a page could post without a preflight: CORS alone would not stop it."""
 
-    def __init__(self, app: ASGIApp, origins: Sequence[str], error_shape: Callable[[str], ErrorShape]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        origins: Sequence[str],
+        hosts: AllowedHosts,
+        error_shape: Callable[[str], ErrorShape],
+        *,
+        has_keys: bool,
+    ) -> None:
         self._app = app
+        self._hosts, self._has_keys = hosts, has_keys
         self._with_cors = CORSMiddleware(
             app,
             allow_origin_regex=".*",  # only allowed origins get this far
@@ -44,9 +54,13 @@ class Edge:
         await self._pick(Headers(scope=scope), scope["path"])(scope, receive, send_with_id)
 
     def _pick(self, headers: Headers, path: str) -> ASGIApp:
+        host = headers.get("host", "").lower()
+        # Keys keep a page out under any name, such as a tunnel's. Of the routes that need none, only one has data.
+        if (not self._has_keys or path == "/metrics") and (refusal := self._hosts.refusal(host)):
+            return Refusal(ApiError(403, "host_not_allowed", refusal), self._error_shape(path))
         if "origin" not in headers:
             return self._app
-        origin, host = headers["origin"].lower(), headers.get("host", "").lower()
+        origin = headers["origin"].lower()
         own = origin in (f"http://{host}", f"https://{host}")
         if own or _LOCAL_ORIGIN.fullmatch(origin) or self._origins & {origin, "*"}:
             return self._with_cors
