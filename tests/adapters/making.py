@@ -14,6 +14,21 @@ def lora(**settings):
     return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings)
 
 
+def train_lightly(folder, base, config, text):
+    """Twenty steps at a rate of 1e-5, in float32. Saves, and returns the PeftModel."""
+    config.task_type = "CAUSAL_LM"
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(copy.deepcopy(base).float(), config)
+        optimizer = torch.optim.AdamW([weight for weight in tuned.parameters() if weight.requires_grad], lr=1e-5)
+        for _ in range(20):
+            tuned(input_ids=torch.tensor([text]), labels=torch.tensor([text])).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        tuned.save_pretrained(folder, save_embedding_layers=False)
+    return tuned.eval()
+
+
 def save_adapter(folder, base, config, seed=0, noise=0.08, **saving):
     """Move every trained weight at random, save, and return the PeftModel. `base` is left as it was."""
     config.task_type = "CAUSAL_LM"

@@ -39,7 +39,9 @@ class LentModel:
         devices = {parameter.device for parameter in model.parameters()}
         runner = "per-sequence" if len(devices) > 1 else options.engine.runner or ("fused" if self._fused else "paged")
         device = next((str(device) for device in (model.device, *devices) if device.type != "meta"), "cpu")
-        engine = replace(options.engine, device=device, dtype=dtype_name(model.dtype), runner=runner)
+        # A merge into 16-bit weights would round much of an adapter's training away.
+        dtype = "float32" if self._fused and self.has_adapter else dtype_name(model.dtype)
+        engine = replace(options.engine, device=device, dtype=dtype, runner=runner)
         make_backend = partial(ThreadBackend, LentCheckpoint(model, copied=self._fused))
         # The text layer reads all but the weights from files, so it has a tokenizer of its own to change.
         with TemporaryDirectory() as folder:

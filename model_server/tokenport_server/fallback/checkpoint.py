@@ -76,6 +76,8 @@ class Checkpoint:
         if limit and rope.get("rope_type") == "yarn" and rope.get("factor"):
             # Qwen has its users add this scaling to a config and leave the old limit in place.
             return max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        if limit and rope.get("rope_type") == "dynamic":  # there, the limit is the length at which scaling starts
+            return int(limit * max(rope.get("factor") or 1, 1))
         return limit if limit and limit > 0 else None
 
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:

@@ -56,13 +56,14 @@ class LentCheckpoint(Checkpoint):
         self._undo.close()  # a way that was tried before has swapped the attention
         if self._copied:
             with suppress(Disagreement, AttributeError, NotImplementedError, ValueError):  # how a merge goes wrong
-                return _merged(self._copy())
-            return self._copy()
+                return _merged(self._copy(dtype))
+            return self._copy(dtype)
         self._undo.enter_context(_for_inference(self.outline))
         return self.outline
 
-    def _copy(self) -> PreTrainedModel:
-        return copy.deepcopy(self.outline).eval().requires_grad_(False)
+    def _copy(self, dtype: torch.dtype) -> PreTrainedModel:
+        model = copy.deepcopy(self.outline).eval().requires_grad_(False)
+        return model.float() if dtype == torch.float32 else model
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenport_server.decoder.low_rank import LayerHooks
+from tokenport_server.fallback.dynamic_rope import DynamicRope
 from tokenport_server.startup.probe import Span
 
 if TYPE_CHECKING:
@@ -34,28 +35,33 @@ class OwnCacheModel:
         self._cache_name = next((name for name in names if name in self._accepted), "cache")
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        self._dynamic_rope = DynamicRope(model)
         self._caches: dict[Hashable, tuple[int, Any]] = {}  # how many tokens each holds, and the cache
 
     @property
     def kv_bytes_per_token(self) -> int:
         """Measured, and without any state of a fixed size."""
-        _, cache = self._call([0], 0, 1, None, 1)
+        _, cache = self._call([0], 0, 1, None, 1, 0)
         parts = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values")]
         return sum(part.nbytes for part in parts if part is not None)
 
-    def extend(self, key: Hashable, tokens: list[int], start: int, end: int, logit_rows: int) -> Tensor:
-        """Read `tokens[start:end]` into the cache that `key` names. Returns float32 logits, [logit_rows, vocab]."""
+    def extend(self, key: Hashable, tokens: list[int], start: int, end: int, logit_rows: int, prompt: int) -> Tensor:
+        """Read `tokens[start:end]` into the cache that `key` names. Returns float32 logits, [logit_rows, vocab].
+
+        The first `prompt` tokens are the prompt, and the others were drawn.
+        """
         held, cache = self._caches.pop(key, (0, None))
         # A cache cannot be wound back when a step is run again. And past its switch, longrope turns the
         # earlier keys by other frequencies too.
         if cache is None or held != start or start <= self._rope_switch < end:
-            logits, cache = self._call(tokens, 0, end, None, logit_rows)
+            logits, cache = self._call(tokens, 0, end, None, logit_rows, prompt)
         elif self._continuation is Continuation.CHUNKS:
-            logits, cache = self._call(tokens, start, end, cache, logit_rows)
+            logits, cache = self._call(tokens, start, end, cache, logit_rows, prompt)
         else:
             rows = []
             for position in range(start, end):
-                logits, cache = self._call(tokens, position, position + 1, cache, int(position >= end - logit_rows))
+                wanted = int(position >= end - logit_rows)
+                logits, cache = self._call(tokens, position, position + 1, cache, wanted, prompt)
                 rows.append(logits)
             logits = torch.cat(rows)
         self._caches[key] = (end, cache)
@@ -65,10 +71,13 @@ class OwnCacheModel:
         self._caches.pop(key, None)
 
     def run_spans(self, spans: list[Span]) -> Tensor:
-        return torch.cat([self.extend(s.sequence, s.tokens, s.start, s.end, s.end - s.start) for s in spans])
+        logits = [self.extend(s.sequence, s.tokens, s.start, s.end, s.end - s.start, len(s.tokens)) for s in spans]
+        return torch.cat(logits)
 
     @torch.no_grad()
-    def _call(self, tokens: list[int], start: int, end: int, cache: Any, logit_rows: int) -> tuple[Tensor, Any]:
+    def _call(
+        self, tokens: list[int], start: int, end: int, cache: Any, logit_rows: int, prompt: int
+    ) -> tuple[Tensor, Any]:
         device = self._model.device
         keeps_cache = self._continuation is not Continuation.REREAD
         inputs = {"input_ids": torch.tensor([tokens[start:end]], device=device), "use_cache": keeps_cache}
@@ -78,7 +87,8 @@ class OwnCacheModel:
                 inputs["position_ids"] = torch.arange(start, end, device=device)[None]
         if "logits_to_keep" in self._accepted:
             inputs["logits_to_keep"] = max(logit_rows, 1)  # 0 would keep all
-        output = self._model(**inputs)
+        with self._dynamic_rope.for_prompt(prompt):
+            output = self._model(**inputs)
         if keeps_cache and output.get(self._cache_name) is None:
             raise ValueError("it returns no cache")
         logits = output.logits[0]

@@ -34,4 +34,5 @@ class PerSequenceRunner:
         sequence = chunk.sequence
         slot = self._adapter_slots[sequence.request.adapter]
         with self._model.adapters.applied([(slice(None), slot)] if slot else []):
-            return self._model.extend(sequence, sequence.tokens, chunk.start, chunk.end, chunk.logit_rows)
+            prompt = len(sequence.request.prompt)
+            return self._model.extend(sequence, sequence.tokens, chunk.start, chunk.end, chunk.logit_rows, prompt)

@@ -27,7 +27,9 @@ _log = logging.getLogger(__name__)
 
 def load_verified(checkpoint: Checkpoint, options: EngineOptions, device: torch.device, threads: int) -> Verified:
     def dtype(*, fused: bool) -> torch.dtype:
-        return choose_dtype(options.dtype, device, checkpoint.dtype, checkpoint.parameters, fused=fused)
+        # transformers rounds every product to 16 bits, and an adapter's small term is lost when it is added to that.
+        saved = torch.float32 if options.adapter and not fused and device.type == "cpu" else checkpoint.dtype
+        return choose_dtype(options.dtype, device, saved, checkpoint.parameters, fused=fused)
 
     attempts: dict[Way, Callable[[], Verified]] = {}
     # Only transformers' own forward pass uses its attention, and follows weights from one device to the next.

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.checkpoint import Checkpoint
@@ -25,6 +26,8 @@ def load_and_check(
 ) -> tuple[Verified, Facts]:
     logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)  # it warns at every int8 product
     checkpoint = lent or open_checkpoint(options)
+    if isinstance(checkpoint, TunedCheckpoint):
+        options = replace(options, dtype=checkpoint.served_dtype)
     choose_context(options.context_length, checkpoint.max_positions)  # a refusal need not wait for the weights
     verified = (load_parallel if options.tensor_parallel > 1 else load_verified)(checkpoint, options, device, threads)
     return verified, Facts(
@@ -49,8 +52,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     )
     if not options.adapter:
         return base
-    if base.quantization:  # nothing is merged into these, but a plain LoRA can run beside them on the fastest path
-        with suppress(StartupError):
-            read_lora(Path(options.adapter), linear_shapes(base.outline))
-            return base
-    return TunedCheckpoint(base, Path(options.adapter))
+    with suppress(StartupError):  # a plain LoRA runs beside the weights, on the base's own fastest path
+        read_lora(Path(options.adapter), linear_shapes(base.outline))
+        return base
+    return TunedCheckpoint(base, Path(options.adapter), options)

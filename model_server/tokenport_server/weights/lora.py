@@ -4,7 +4,7 @@ import hashlib
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tokenport_server.decoder.weights import LowRank
 from tokenport_server.errors import StartupError, one_line
 from tokenport_server.files.peft_adapter import adapter_settings, adapter_weights_file
+from tokenport_server.files.wrapper_names import WrapperNames
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -78,9 +79,10 @@ def read_lora(folder: Path, shapes: Shapes) -> Lora:
     settings = adapter_settings(folder)
     _check_settings(folder, settings)
     tensors, file_digest = read_tensors(folder)
-    names = _layer_names(folder, tensors)
+    wrapper = WrapperNames(tensors, shapes)
+    names = _layer_names(folder, [key for key in tensors if wrapper.key_in_base(key)])
     try:
-        expected = _targets(settings, shapes)
+        expected = _targets(settings, filter(None, map(wrapper.in_adapter, shapes)))
         scalings = [_scaling(settings, name) for name in names]
     except (ArithmeticError, KeyError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"The adapter_config.json in {folder} cannot be used: {one_line(error)}") from error
@@ -90,12 +92,12 @@ def read_lora(folder: Path, shapes: Shapes) -> Lora:
         a, b = (tensors.get(f"base_model.model.{name}.lora_{factor}.weight") for factor in "AB")
         if a is None or b is None or a.shape[:1] != (rank,) or b.shape[1:] != (rank,):
             raise StartupError(f"The adapter in {folder} lacks the factors of rank {rank} that {name} should have.")
-        if name not in shapes:
+        if (layer := wrapper.in_base(name)) is None or layer not in shapes:
             raise another_base(folder, f"this one has no linear layer {name}")
-        if (size := (len(b), *a.shape[1:])) != shapes[name]:
-            raise another_base(folder, f"its {name} has the shape {size}, and this one's has {shapes[name]}")
-        terms[name] = LowRank(a.float(), b.float() * scaling)
-    if missing := [name for name in expected if name not in terms]:
+        if (size := (len(b), *a.shape[1:])) != shapes[layer]:
+            raise another_base(folder, f"its {name} has the shape {size}, and this one's has {shapes[layer]}")
+        terms[layer] = LowRank(a.float(), b.float() * scaling)
+    if missing := [name for name in expected if name not in names]:
         raise another_base(folder, f"it has nothing for this one's {missing[0]}")
     return Lora(hashlib.sha256(f"{file_digest}{scalings}".encode()).hexdigest(), terms)
 
@@ -113,6 +115,8 @@ def _unbatchable(folder: Path, cause: str) -> StartupError:
 def _check_settings(folder: Path, settings: Mapping[str, Any]) -> None:
     if settings["peft_type"] != "LORA":
         raise _unbatchable(folder, f"it is {settings['peft_type']} and not LORA")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise StartupError(f"The adapter in {folder} is for {settings['task_type']}. Only CAUSAL_LM ones are served.")
     for field in _UNBATCHABLE:
         if settings.get(field):
             raise _unbatchable(folder, f"it has {field}")
@@ -122,9 +126,9 @@ def _check_settings(folder: Path, settings: Mapping[str, Any]) -> None:
         raise _unbatchable(folder, f"its init_lora_weights, {init}, changes the base's weights")
 
 
-def _layer_names(folder: Path, tensors: Mapping[str, Tensor]) -> list[str]:
+def _layer_names(folder: Path, keys: Iterable[str]) -> list[str]:
     names = set()
-    for key in tensors:
+    for key in keys:
         if "lm_head" in key or "embed_out" in key or "lora_embedding" in key:
             raise _unbatchable(folder, f"it changes the embedding or the head ({key})")
         if not (match := _FACTOR.fullmatch(key)):
@@ -146,10 +150,10 @@ def _scaling(settings: Mapping[str, Any], name: str) -> tuple[int, float]:
     return rank, setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
-def _targets(settings: Mapping[str, Any], shapes: Shapes) -> list[str]:
+def _targets(settings: Mapping[str, Any], layers: Iterable[str]) -> list[str]:
     """Layers that the adapter must have, which shows a base of the same width with more layers."""
     targets = settings.get("target_modules") or []
     if settings.get("exclude_modules") or settings.get("layers_to_transform") not in (None, []):
         return []
     pattern = targets if isinstance(targets, str) else rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
-    return [name for name in shapes if re.fullmatch(pattern, name)]
+    return [name for name in layers if re.fullmatch(pattern, name)]
