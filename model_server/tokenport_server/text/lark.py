@@ -1,7 +1,9 @@
 """Puts one llguidance grammar together from rules, schemas and callers' own grammars."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -15,6 +17,15 @@ ANY_TEXT = "(?s:.*)"  # which leaves control tokens out
 # Forcing would spell out all that a grammar leaves no choice in, within one step: seconds, for /(a{9999}){9999}/.
 _MOST_CHARACTERS = 1_500_000
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_STATE_BITS = 64  # in the parameter of an llguidance rule
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One key of an object with its value, as an expression."""
+
+    rule: str
+    required: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +57,65 @@ class Lark:
     def __init__(self, markers: Markers) -> None:
         self.markers = markers
         self._rules: dict[str, str] = {}  # each definition's name
+        self._named: list[str] = []  # rules that had a name before they had a body
+        self._names = count()
         self._subgrammars: list[dict[str, Any]] = []
         self._fields: list[str] = []
         self._characters = 0
 
     def rule(self, body: str) -> str:
         return self._define("r", f": {body}")
+
+    def declare(self) -> str:
+        """A name for a rule that may refer to itself. `define` gives it its body."""
+        return f"n{next(self._names)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._grow(body)
+        self._named.append(f"{name}: {body}")
+
+    def any_order(
+        self,
+        members: Sequence[Member],
+        separator: str = "",
+        other: str | None = None,
+        least: int = 0,
+        most: int | None = None,
+    ) -> str:
+        """Each member at most once, in any order, among any number of `other`. `least` and `most` count members.
+
+        A rule's parameter has a bit for each member that was written, and required members get theirs first. Where
+        the bits run out, a required member comes last, in order, and an optional one is like `other`.
+        """
+        ranked = sorted(members, key=lambda member: not member.required)
+        tracked, untracked = ranked[:_STATE_BITS], ranked[_STATE_BITS:]
+        last = " ".join(f"{separator} {member.rule}" for member in untracked if member.required)
+        free = [member.rule for member in untracked if not member.required] + ([other] if other else [])
+        needed = sum(member.required for member in tracked)
+        optional_bits = f"[{needed}:{len(tracked)}]"
+        complete = f"is_ones([0:{needed}])" if needed else "true"
+        may_end, may_add = complete, "true"
+        if needed < len(tracked) and least > needed:
+            may_end = f"and({complete}, bit_count_ge({optional_bits}, {min(least, len(tracked)) - needed}))"
+        if needed < len(tracked) and most is not None and most < len(tracked):
+            may_add = f"bit_count_lt({optional_bits}, {max(most - needed, 0)})"
+
+        member, rest = self.declare(), self.declare()
+        options = [
+            f"{each.rule} {rest}::set_bit({bit}) %if "
+            + (f"bit_clear({bit})" if each.required else f"and(bit_clear({bit}), {may_add})")
+            for bit, each in enumerate(tracked)
+        ]
+        if free:
+            options.append(f"{self.rule(' | '.join(free))} {rest}::_")
+        if not options:
+            return '""'
+        # A separator that no member could follow would leave the model with no token to draw.
+        more = "true" if free else f"and(not(is_ones([0:{len(tracked)}])), or(not({complete}), {may_add}))"
+        self.define(f"{member}::_", " | ".join(options))
+        self.define(f"{rest}::_", f'"" %if {may_end} | {separator} {member}::_ %if {more}')
+        some = self.rule(f"{member}::0 {last}")
+        return some if needed or least else f"{some}?"
 
     def lexeme(self, body: str) -> str:
         return self._define("T", f": {body}")
@@ -79,9 +143,13 @@ class Lark:
         return self._subgrammar(field, lark_grammar=lark)
 
     def finish(self, start: str) -> Grammar:
-        rules = [_OPTIONS, f"start: {start}", *(name + definition for definition, name in self._rules.items())]
-        text = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._subgrammars]})
+        text = json.dumps({"grammars": [{"lark_grammar": f"{_OPTIONS}\n{self.text(start)}"}, *self._subgrammars]})
         return Grammar(text, tuple(self._fields))
+
+    def text(self, start: str) -> str:
+        """The rules, without the subgrammars."""
+        rules = (name + definition for definition, name in self._rules.items())
+        return "\n".join([f"start: {start}", *rules, *self._named])
 
     def _define(self, prefix: str, definition: str) -> str:
         self._grow(definition)

@@ -57,10 +57,10 @@ def read_object(text: str, field: str) -> dict[str, Any]:
 def enforceable(schema: Schema, source: Source) -> Schema:
     """A copy in terms that llguidance knows. Only its patterns, unless strict, may allow more than was asked."""
     schema = json.loads(json.dumps(schema))
-    for node in list(_subschemas(schema)):
+    for node in list(subschemas(schema)):
         if node.pop("nullable", None) is True:
             _allow_null(node)
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     joined = any(map(_joins, nodes))
     for node in nodes:
         _simplify(node)
@@ -68,10 +68,19 @@ def enforceable(schema: Schema, source: Source) -> Schema:
         _fit_keys(node, schema)
         if node.get("properties") and not joined:
             close(node)
-    productions = (production for node in nodes for production in _productions(node, schema))
-    if any("$ref" in node for node in nodes) and endless(productions):
+    if endless_references(schema):
         raise RequestError("The schema is endlessly recursive: no finite value satisfies it.", source.field)
     return schema
+
+
+def endless_references(schema: Schema) -> list[Schema]:
+    """The nodes whose `$ref` leads to what no finite value satisfies."""
+    nodes = list(subschemas(schema))
+    references = [node for node in nodes if "$ref" in node]
+    if not references:
+        return []
+    stuck = endless(production for node in nodes for production in _productions(node, schema))
+    return [node for node in references if id(target_of(node, schema)) in stuck]
 
 
 def close(node: Schema) -> None:
@@ -89,7 +98,7 @@ def with_options(schema: Schema, source: Source) -> Schema:
 def resolve(node: Any, root: Schema) -> Any:
     """What a short chain of bare `$ref`s leads to."""
     for _ in range(8):
-        if isinstance(node, dict) and constraints(node) == {"$ref"} and (target := _target(node, root)) is not None:
+        if isinstance(node, dict) and constraints(node) == {"$ref"} and (target := target_of(node, root)) is not None:
             node = target
     return node
 
@@ -105,14 +114,14 @@ def embedding(outer: Schema, root: Schema) -> Schema:
     if '"$ref"' not in json.dumps(outer):
         return outer
     outer, root = json.loads(json.dumps([outer, root]))
-    for node in list(_subschemas(root, outer)):
+    for node in list(subschemas(root, outer)):
         node.pop("$id", None)
-        if _target(node, root) is not None:
+        if target_of(node, root) is not None:
             node["$ref"] = "#/$defs/root" + node["$ref"][1:]
     return outer | {"$defs": {"root": root}}
 
 
-def _subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
+def subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
     """Each schema once, with those that only a reference leads to."""
     waiting: list[Any] = [root, *others]
     seen = set()
@@ -124,11 +133,11 @@ def _subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
             seen.add(id(node))
             waiting += (node.get(key) for key in _SCHEMAS)
             waiting += (child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values())
-            waiting.append(_target(node, root))
+            waiting.append(target_of(node, root))
             yield node
 
 
-def _target(node: Schema, root: Schema) -> Any:
+def target_of(node: Schema, root: Schema) -> Any:
     """Where a node's `$ref` points, if it is a pointer into `root`."""
     reference = node.get("$ref")
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -213,7 +222,7 @@ def _productions(node: Schema, root: Schema) -> Iterator[Production]:
     def listed(key: str) -> list[Any]:
         return node[key] if isinstance(node.get(key), list) else []
 
-    needed = [_target(node, root), *listed("allOf")]
+    needed = [target_of(node, root), *listed("allOf")]
     if node.get("type") == "object" and isinstance(properties := node.get("properties"), dict):
         needed += (properties.get(name) for name in listed("required") if isinstance(name, str))
     if node.get("type") == "array" and isinstance(least := node.get("minItems"), int) and least > 0:

@@ -190,8 +190,8 @@ def test_call_ids_follow_from_request_choice_and_index(form):
         ([ToolText('a"')], (), "chat.tools[0].name"),
         ([ToolText("")], (), "chat.tools[0].name"),
         ([ToolText("a", "", "{")], (), "chat.tools[0].parameters"),
-        ([ToolText("a", "", '{"type": "string"}')], (), "chat.tools[0].parameters"),
-        ([tool("a", {"again": {"$ref": "#"}})], (), "chat.tools[0].parameters"),
+        ([ToolText("a", "", '{"type": "string"}', strict=True)], (), "chat.tools[0].parameters"),
+        ([tool("a", {"again": {"$ref": "#"}}, strict=True)], (), "chat.tools[0].parameters"),
     ],
 )
 def test_bad_tools_are_refused_by_field(tools, choice, field):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Protocol
 
+from tokenport_server.text.json_rules import any_order_json
 from tokenport_server.text.lark import Lark
 from tokenport_server.text.markers import Marker, Pattern
 from tokenport_server.text.schemas import WHITESPACE
@@ -57,7 +58,7 @@ class JsonReader:
 
 
 def json_arguments(lark: Lark, tool: Tool) -> str:
-    return f"{lark.pattern((GAP,))} {lark.json(tool.schema, tool.source)}"
+    return f"{lark.pattern((GAP,))} {any_order_json(lark, tool.schema, tool.source)}"
 
 
 def arguments_key(key: str) -> str:

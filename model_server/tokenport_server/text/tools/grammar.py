@@ -1,10 +1,10 @@
 """The part of a grammar that holds calls to their format and their schemas."""
 
-from tokenport_server.text import schemas
-from tokenport_server.text.lark import ANY_TEXT, Lark, one_of, terminal, without
+from tokenport_server.text.json_rules import any_order_json
+from tokenport_server.text.lark import ANY_TEXT, Lark, one_of, string, terminal, without
 from tokenport_server.text.markers import literal
 from tokenport_server.text.reasoning import SPACE
-from tokenport_server.text.tools.format import ToolFormat
+from tokenport_server.text.tools.format import ToolFormat, to_json
 from tokenport_server.text.tools.offer import Offer, Tool
 
 
@@ -34,6 +34,7 @@ def answer_with_tools(lark: Lark, form: ToolFormat, offer: Offer, formed: str | 
 
 def _as_json(lark: Lark, tool: Tool, key: str) -> str:
     """A bare call beside a JSON answer. The lexer never backs up, so both must be cut into the same lexemes."""
-    properties = {"name": {"const": tool.name}, key: {"$ref": "#"}}
-    call = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-    return lark.json(schemas.embedding(call, tool.schema), tool.source)
+    head = " ".join(
+        string(to_json(text)) + f" {string(mark)}" for text, mark in (("name", ":"), (tool.name, ","), (key, ":"))
+    )
+    return any_order_json(lark, tool.schema, tool.source, before=f'"{{" {head}', after='"}"')

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tokenport_server.errors import RequestError
-from tokenport_server.text import schemas
+from tokenport_server.text import loose_schemas, schemas
 from tokenport_server.text.schemas import Schema, Source
 
 ToolChoice = Literal["auto", "none", "required", "named"]
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")  # nothing that any format's markup is made of
+_LOOSENINGS = (loose_schemas.outline, loose_schemas.keys_alone, loose_schemas.any_object)
+_MOST_SINGLE_TRIES = 4  # each costs a trial
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class Tool:
     definition: dict[str, Any]  # as chat templates want it
     schema: Schema  # what its arguments are held to
     source: Source
+    loosenings: int = 0  # how often its schema has been given up for a simpler one
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,24 @@ class Offer:
     callable: tuple[Tool, ...]
     required: bool
     parallel: bool
+
+    def loosened(self, field: str) -> "Offer | None":
+        """With a simpler schema for the tool whose `field` could not be compiled. None if that cannot help.
+
+        All tools that are not strict get one where the fault is no one schema's, or where many have been at fault.
+        """
+        loose = [tool for tool in self.callable if not tool.source.strict and tool.loosenings < len(_LOOSENINGS)]
+        at_fault = [tool for tool in loose if tool.source.field == field]
+        tries = sum(tool.loosenings for tool in self.callable)
+        if field in ("chat.tools", "output_format") or (at_fault and tries >= _MOST_SINGLE_TRIES):
+            at_fault = loose
+        simpler = {
+            tool.name: replace(tool, schema=_LOOSENINGS[tool.loosenings](tool.schema), loosenings=tool.loosenings + 1)
+            for tool in at_fault
+        }
+        return (
+            replace(self, callable=tuple(simpler.get(tool.name, tool) for tool in self.callable)) if simpler else None
+        )
 
 
 def read_offer(
@@ -70,9 +91,10 @@ def _read_tool(text: ToolText, path: str) -> Tool:
     source = Source(f"{path}.parameters", text.strict)
     given = schemas.read_object(text.parameters, source.field) if text.parameters else {}
     given = given or {"type": "object", "properties": {}}
-    if given.get("type", "object") != "object":
+    if text.strict and given.get("type", "object") != "object":
         raise RequestError('A tool\'s parameters must have the type "object".', source.field)
-    schema = schemas.enforceable(given | {"type": "object", "nullable": False}, source)
+    read = schemas.enforceable if text.strict else loose_schemas.understood
+    schema = read(given | {"type": "object", "nullable": False}, source)
     schemas.close(schema)  # also where it lists no argument at all
     function = {"name": text.name, "description": text.description, "parameters": given}
     return Tool(text.name, {"type": "function", "function": function}, schema, source)

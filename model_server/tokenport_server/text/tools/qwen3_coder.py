@@ -12,7 +12,8 @@ import regex
 
 from tokenport_server.errors import RequestError
 from tokenport_server.text import schemas
-from tokenport_server.text.lark import Lark, one_of, string, terminal, without
+from tokenport_server.text.json_rules import any_order_json
+from tokenport_server.text.lark import Lark, Member, one_of, string, terminal, without
 from tokenport_server.text.markers import Marker
 from tokenport_server.text.reasoning import SPACE
 from tokenport_server.text.tools.format import Call, ToolFormat, to_json
@@ -77,7 +78,8 @@ def _arguments(lark: Lark, tool: Tool) -> str:
     unknown = schemas.constraints(parameters) - {"type", "properties", "required", "additionalProperties"}
     if unknown and tool.source.strict:
         raise RequestError(f"This model's tool format cannot enforce `{min(unknown)}` on a tool's parameters.", field)
-    lark.json(tool.schema, tool.source)  # no rule uses it, but its trial finds what is malformed
+    if tool.source.strict:
+        lark.json(tool.schema, tool.source)  # no rule uses it, but its trial finds what is malformed
     properties, required = parameters.get("properties", {}), parameters.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
         raise RequestError("`properties` must be an object, and `required` a list.", field)
@@ -91,19 +93,21 @@ def _arguments(lark: Lark, tool: Tool) -> str:
         if written.text is not None:
             return lark.shortest(f"{one_of([written.text, *words])} {string(_END)}")
         whole = schemas.embedding({"allOf": [node]}, tool.schema)
-        return f"{one_of([lark.json(whole, tool.source), *words])} {string(_END)}"
+        return f"{one_of([any_order_json(lark, whole, tool.source), *words])} {string(_END)}"
 
-    rules = []
+    members = []
     for key, node in properties.items():
-        if not regex.fullmatch(_KEY, key):
+        writable = regex.fullmatch(_KEY, key)
+        if not writable and tool.source.strict:
             raise RequestError(f"This model's tool format cannot write a parameter named {key[:200]!r}.", field)
-        if node is not False:
+        if writable and node is not False:
             tag = string(f"\n<parameter={key}>\n")
-            rules.append(f"({tag} {value(node)})" + ("" if key in required else "?"))
+            members.append(Member(f"{tag} {value(node)}", key in required))
+    other = None
     if extra is not False and not properties:
         tag = terminal(f"\n<parameter={_KEY}>\n")
-        rules.append(f"({tag} {value(extra)})*")
-    return " ".join([*rules, string("\n</function>")])
+        other = f"{tag} {value(extra)}"
+    return " ".join([lark.any_order(members, other=other), string("\n</function>")])
 
 
 class _Reader:
