@@ -11,10 +11,14 @@ services:
     # The name resolves to every replica, and the gateway follows it as they come and go.
     command: [--backend, "model-server:50051"]
     environment:
-      TOKENPORT_API_KEY: ${TOKENPORT_API_KEY:-}
-      TOKENPORT_BACKEND_KEY: ${TOKENPORT_BACKEND_KEY:-}
-      TOKENPORT_LOG_FORMAT: ${TOKENPORT_LOG_FORMAT:-}
-      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+      # A bare name passes a variable on only if it is set, since an empty key stops a server.
+      - TOKENPORT_API_KEY
+      # With callers' keys and none between the tiers, the first of theirs serves as that too.
+      - TOKENPORT_BACKEND_KEY${TOKENPORT_API_KEY:+=${TOKENPORT_BACKEND_KEY:-${TOKENPORT_API_KEY}}}
+      # It cannot see that its port is published on the loopback, where it would check names by itself.
+      - TOKENPORT_ALLOWED_HOST=gateway ${TOKENPORT_ALLOWED_HOST:-}
+      - TOKENPORT_LOG_FORMAT=${TOKENPORT_LOG_FORMAT:-}
+      - OTEL_EXPORTER_OTLP_ENDPOINT=${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     ports: ["${TOKENPORT_HOST:-127.0.0.1}:${TOKENPORT_PORT:-8000}:8000"]
     healthcheck:
       test: [CMD, tokenport, health, "http://127.0.0.1:8000/health"]
@@ -36,14 +40,15 @@ services:
         TORCH_INDEX: ${TORCH_INDEX:-}
     command: [--metrics-port, "9400"]
     environment:
-      TOKENPORT_MODEL: ${TOKENPORT_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
-      TOKENPORT_API_KEY: ${TOKENPORT_BACKEND_KEY:-}
-      TOKENPORT_THREADS: ${TOKENPORT_THREADS:-}
-      TOKENPORT_KV_CACHE_SIZE: ${TOKENPORT_KV_CACHE_SIZE:-}
-      TOKENPORT_QUANTIZE: ${TOKENPORT_QUANTIZE:-}
-      TOKENPORT_LOG_FORMAT: ${TOKENPORT_LOG_FORMAT:-}
-      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
-      HF_TOKEN: ${HF_TOKEN:-}
+      - TOKENPORT_MODEL=${TOKENPORT_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+      # The key between the tiers, or else callers' keys.
+      - TOKENPORT_API_KEY${TOKENPORT_BACKEND_KEY:+=${TOKENPORT_BACKEND_KEY}}
+      - TOKENPORT_THREADS=${TOKENPORT_THREADS:-}
+      - TOKENPORT_KV_CACHE_SIZE=${TOKENPORT_KV_CACHE_SIZE:-}
+      - TOKENPORT_QUANTIZE=${TOKENPORT_QUANTIZE:-}
+      - TOKENPORT_LOG_FORMAT=${TOKENPORT_LOG_FORMAT:-}
+      - OTEL_EXPORTER_OTLP_ENDPOINT=${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+      - HF_TOKEN=${HF_TOKEN:-}
     volumes: ["models:/cache"]
     healthcheck:
       test: [CMD, tokenport, health, "127.0.0.1:50052"]

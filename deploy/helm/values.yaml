@@ -12,9 +12,11 @@ mesh: false
 secrets:
   hubToken: "" # for gated and private models
   apiKeys: [] # what callers of the gateway must show
-  backendKey: "" # what gateways show model servers
+  # What gateways show model servers. With apiKeys and no mutual TLS, the default is a digest of apiKeys, so changing
+  # those then restarts the model servers too.
+  backendKey: ""
   # Instead of those three: a Secret with all of the keys hubToken, apiKeys (separated by spaces) and backendKey.
-  # Any may be empty, but a missing one stops the pods, so that a slip of the pen cannot leave the API open.
+  # Only hubToken may be empty. A missing or empty key stops the pods, so that a slip cannot leave a tier open.
   existing: ""
 
 # For mutual TLS between the tiers: a Secret with tls.crt, tls.key and ca.crt. Both tiers show the certificate, so it
@@ -68,9 +70,12 @@ modelServer:
     storageClass: ""
     accessMode: ReadWriteMany # ReadWriteOnce will do where every replica is on one node
     size: 100Gi
+    # An init container, as root, gives a shared volume that root owns to user 10001. Turn it off under the restricted
+    # Pod Security Standard, and make the volume writable yourself.
+    chown: true
   args: [] # more flags for `tokenport model-server`
   env: []
-  resources:
+  resources: # with no CPU limit, the model gets a thread for each whole core of the request
     requests: { cpu: "2", memory: 4Gi }
   runtimeClassName: ""
   podAnnotations: {}

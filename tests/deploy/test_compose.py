@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import click
 import pytest
 import yaml
 
@@ -31,6 +32,30 @@ def test_the_gateway_finds_model_servers_that_can_be_scaled():
     assert services["model-server"]["volumes"][0]["target"] == "/cache"
     for name, flags in (("gateway", gateway), ("model-server", server)):
         assert int(services[name]["stop_grace_period"].removesuffix("s")) > flags["grace_period"]
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize(
+    ("env", "keys"),
+    [
+        ({}, ((), None, ())),
+        ({"TOKENPORT_API_KEY": "one two"}, (("one", "two"), "one", ("one", "two"))),
+        ({"TOKENPORT_API_KEY": "one", "TOKENPORT_BACKEND_KEY": ""}, (("one",), "one", ("one",))),
+        ({"TOKENPORT_BACKEND_KEY": "inner"}, ((), "inner", ("inner",))),
+    ],
+)
+def test_callers_keys_guard_the_model_servers_too(env, keys, in_a_file, tmp_path):
+    (tmp_path / "env").write_text("".join(f'{name}="{value}"\n' for name, value in env.items()))
+    services = compose(f"--env-file={tmp_path / 'env'}") if in_a_file else compose(**env)
+    gateway, server = running(services["gateway"]), running(services["model-server"])
+    assert (gateway["api_key"], gateway["backend_key"], server["api_key"]) == keys
+    assert gateway["allowed_host"] == ("gateway",)
+
+
+def test_an_empty_key_stops_both_tiers():
+    for service in compose(TOKENPORT_API_KEY="").values():
+        with pytest.raises(click.UsageError, match="set but empty"):
+            running(service)
 
 
 @pytest.mark.parametrize(("env", "gpus"), [({}, 1), ({"TOKENPORT_TENSOR_PARALLEL": "2"}, 2)])

@@ -112,6 +112,52 @@ def test_each_secret_reaches_only_the_tier_that_needs_it(plain, full):
     assert not plain.flags("gateway")["api_key"]
 
 
+def test_callers_keys_guard_the_model_servers_too(plain):
+    one, other = (Release({"secrets": {"apiKeys": keys}}) for keys in (["one", "two"], "three"))
+    (key,) = one.flags("model-server")["api_key"]
+    assert key == one.flags("gateway")["backend_key"] not in ("one", "two", other.flags("gateway")["backend_key"])
+    notes = [each.spec("Deployment", "model-server")["template"]["metadata"]["annotations"] for each in (one, other)]
+    assert notes[0] != notes[1]
+    assert not plain.flags("model-server")["api_key"]
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        *(({"secrets": {"apiKeys": keys}}, "a key that is empty") for keys in ("", [" "], ["one", None])),
+        ({"gateway": {"args": ["--api-key-file=/keys"]}}, "Set secrets.backendKey"),
+    ],
+)
+def test_values_that_would_leave_a_tier_open_are_refused(values, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        Release(values)
+
+
+@pytest.mark.parametrize(
+    ("tier", "threads"),
+    [
+        ({}, 2),
+        ({"resources": {"requests": {"cpu": "6500m"}}}, 6),
+        ({"resources": {"requests": {"cpu": 0.5}}}, 1),
+        ({"resources": {"limits": {"cpu": 8}}}, None),  # the server reads its limit
+        ({"env": [{"name": "TOKENPORT_THREADS", "value": "5"}]}, 5),
+    ],
+)
+def test_a_pod_with_no_cpu_limit_keeps_to_the_cores_that_it_asked_for(tier, threads):
+    release = Release({"modelServer": tier})
+    assert release.flags("model-server")["threads"] == threads
+    assert len(release.env("model-server")) == len(release.container("model-server")["env"])
+
+
+def test_a_shared_cache_is_given_to_the_servers_user(plain):
+    (first,) = plain.pod("model-server")["initContainers"]
+    assert f"chown {MODEL_SERVER['cpu'].user} " in first["command"][-1]
+    assert first["volumeMounts"][0] in plain.container("model-server")["volumeMounts"]
+    assert (first["securityContext"]["runAsUser"], first["securityContext"]["capabilities"]["add"]) == (0, ["CHOWN"])
+    for cache in ({"chown": False}, {"accessMode": "ReadWriteOnce"}):
+        assert "initContainers" not in Release({"modelServer": {"cache": cache}}).pod("model-server")
+
+
 def test_a_gpu_replica_has_its_memory_and_cache_and_rolls_without_a_spare(full):
     container = full.container("model-server")
     assert container["resources"]["limits"] == {"memory": "64Gi", "nvidia.com/gpu": 2}

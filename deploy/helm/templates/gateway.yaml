@@ -35,7 +35,6 @@ spec:
             - --backend={{ include "tokenport.name" $ }}-model-server-headless.{{ .Release.Namespace }}.svc:50051
             {{- end }}
             - --grace-period={{ .Values.gracePeriod }}
-            - --log-format={{ .Values.logFormat }}
             {{- if .Values.mutualTlsSecret }}
             - --backend-ca=/tls/grpc/ca.crt
             - --backend-cert=/tls/grpc/tls.crt
@@ -49,8 +48,9 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_API_KEY" "apiKeys") | nindent 12 }}
-            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_BACKEND_KEY" "backendKey") | nindent 12 }}
+            - { name: TOKENPORT_LOG_FORMAT, value: {{ quote .Values.logFormat }} }
+            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_API_KEY" (include "tokenport.apiKeys" $) "apiKeys") | nindent 12 }}
+            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_BACKEND_KEY" (include "tokenport.backendKey" $) "backendKey") | nindent 12 }}
             {{- with $tier.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - { name: http, containerPort: 8000 }

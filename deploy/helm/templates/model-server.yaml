@@ -1,6 +1,7 @@
 {{- $tier := .Values.modelServer }}
 {{- $gpus := int $tier.gpus }}
-{{- $resources := deepCopy $tier.resources }}
+{{- $image := ternary $tier.gpuImage $tier.image (gt $gpus 0) | quote }}
+{{- $resources := deepCopy ($tier.resources | default dict) }}
 {{- if $gpus }}{{ $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -19,7 +20,7 @@ spec:
     metadata:
       labels: {{- include "tokenport.selector" (list $ "model-server") | nindent 8 }}
       annotations:
-        checksum/secrets: {{ toJson (omit .Values.secrets "apiKeys") | sha256sum | quote }}
+        checksum/secrets: {{ list (omit .Values.secrets "apiKeys") (include "tokenport.backendKey" $) | toJson | sha256sum | quote }}
         prometheus.io/scrape: "true"
         prometheus.io/port: "9400"
         {{- with $tier.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -28,9 +29,26 @@ spec:
       {{- with $tier.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
+      {{- if and $tier.cache.enabled $tier.cache.chown (or $tier.cache.existingClaim (eq $tier.cache.accessMode "ReadWriteMany")) }}
+      # fsGroup does not apply to most shared volumes, so a new one belongs to root. One that refuses may be writable anyway.
+      initContainers:
+        - name: own-cache
+          image: {{ $image }}
+          command: [sh, -c, "find /cache -maxdepth 0 -user 0 -exec chown 10001:10001 {} + || true"]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL], add: [CHOWN] }
+          resources:
+            limits: { cpu: 100m, memory: 64Mi }
+          volumeMounts:
+            - { name: cache, mountPath: /cache }
+      {{- end }}
       containers:
         - name: model-server
-          image: {{ ternary $tier.gpuImage $tier.image (gt $gpus 0) | quote }}
+          image: {{ $image }}
           args:
             {{- with $tier.model }}
             - {{ quote . }}
@@ -38,7 +56,6 @@ spec:
             - --health-port=50052
             - --metrics-port=9400
             - --grace-period={{ .Values.gracePeriod }}
-            - --log-format={{ .Values.logFormat }}
             {{- if $gpus }}
             - --device=cuda
             - --tensor-parallel={{ $gpus }}
@@ -52,8 +69,17 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            {{- include "tokenport.secretVariable" (list $ "HF_TOKEN" "hubToken") | nindent 12 }}
-            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_API_KEY" "backendKey") | nindent 12 }}
+            - { name: TOKENPORT_LOG_FORMAT, value: {{ quote .Values.logFormat }} }
+            {{- if not ($resources.limits).cpu }}
+            # With no limit to go by, each pool would start a thread for each core of the node.
+            {{- range $name := list "TOKENPORT_THREADS" "OMP_NUM_THREADS" "RAYON_NUM_THREADS" }}
+            {{- if not (regexMatch (printf "%q|llama[-_]url|LLAMA_URL" $name) (toJson (list $tier.env $tier.args))) }}
+            - { name: {{ $name }}, value: {{ include "tokenport.threads" $resources | quote }} }
+            {{- end }}
+            {{- end }}
+            {{- end }}
+            {{- include "tokenport.secretVariable" (list $ "HF_TOKEN" .Values.secrets.hubToken "hubToken") | nindent 12 }}
+            {{- include "tokenport.secretVariable" (list $ "TOKENPORT_API_KEY" (include "tokenport.backendKey" $) "backendKey") | nindent 12 }}
             {{- with $tier.env }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - { name: grpc, containerPort: 50051 }

@@ -4,6 +4,6 @@ kind: Secret
 metadata: {{- include "tokenport.metadata" (list $ "secrets") | nindent 2 }}
 data:
   hubToken: {{ .Values.secrets.hubToken | toString | b64enc | quote }}
-  apiKeys: {{ join " " .Values.secrets.apiKeys | b64enc | quote }}
-  backendKey: {{ .Values.secrets.backendKey | toString | b64enc | quote }}
+  apiKeys: {{ include "tokenport.apiKeys" $ | b64enc | quote }}
+  backendKey: {{ include "tokenport.backendKey" $ | b64enc | quote }}
 {{- end }}
