@@ -5,16 +5,22 @@ import os
 import re
 import subprocess
 import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 
+import grpc
 import pytest
+import trustme
 from google.protobuf.json_format import MessageToDict, ParseDict
+from grpc_health.v1.health import HealthServicer
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from tests.client.servers import Target
+from tests.client.servers import HOSTS, NAME, Target
 from tests.replicas.cluster import wait_until
 from tokenport._pool import finish
 from tokenport._whole import WholeAnswer
@@ -114,6 +120,44 @@ def test_scenario(language, scenario, call, driver_for, servers, request):
         if expect.get("everyReplicaWorks"):
             # A client need not wait for a replica that is slow to connect, so it gets a few tries.
             assert any(spreads(driver, job, target.replicas) for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    "language", ["python", *(pytest.param(name, marks=pytest.mark.clients) for name in ("go", "typescript"))]
+)
+def test_each_connection_checks_the_certificate_for_its_own_host(language, driver_for, tmp_path):
+    authority, calls = trustme.CA(), Counter()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+
+    def listening(host, certified):
+        def tokenize(request, context):
+            calls[host, certified] += 1
+            return pb.TokenizeResponse(token_ids=[1]).SerializeToString()
+
+        issued, server = authority.issue_cert(certified), grpc.server(ThreadPoolExecutor(4))
+        handlers = {"Tokenize": tokenize, "ListModels": lambda *_: b""}
+        handlers = {name: grpc.unary_unary_rpc_method_handler(handler) for name, handler in handlers.items()}
+        server.add_registered_method_handlers(METHODS["tokenize"].containing_service.full_name, handlers)
+        add_HealthServicer_to_server(HealthServicer(), server)
+        identity = (issued.private_key_pem.bytes(), issued.cert_chain_pems[0].bytes())
+        secure, port = grpc.ssl_server_credentials([identity]), 0
+        for address in HOSTS:  # so that no address of the name is dialled in vain
+            port = server.add_secure_port(f"{address}:{port}", secure)
+        server.start()
+        running.callback(server.stop, None)
+        return f"{host}:{port}"
+
+    def results(*addresses):
+        client = {"tls": {"ca": str(tmp_path / "ca")}}
+        job = {"address": ",".join(addresses), "client": client, "call": "tokenize", "request": {"prompt": "a"}}
+        return sum("result" in event for event in run(driver_for(language), job | {"copies": 8}, [], kill=None))
+
+    with ExitStack() as running:
+        honest = [listening(host, host) for host in ("127.0.0.1", NAME)]
+        swapped = [listening("127.0.0.1", NAME), listening(NAME, "127.0.0.1")]
+        assert results(*swapped) == 0
+        assert results(swapped[0], honest[1]) == results(swapped[1], honest[0]) == 8
+        assert calls == {(NAME, NAME): 8, ("127.0.0.1", "127.0.0.1"): 8}
 
 
 def answered(replica):

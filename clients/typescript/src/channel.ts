@@ -1,8 +1,6 @@
 /** The connection to the replicas at an address, and one call's use of it. */
 
-import { isIP } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
-import { checkServerIdentity, type PeerCertificate } from "node:tls";
 
 import { fromBinary, type DescMethod, type MessageShape } from "@bufbuild/protobuf";
 import * as grpc from "@grpc/grpc-js";
@@ -10,7 +8,8 @@ import * as grpc from "@grpc/grpc-js";
 import { TokenportError } from "./errors.js";
 import { targetOf } from "./finder.js";
 import { fromStatus, isRefusal } from "./status.js";
-import type { CallOptions, ClientOptions, TlsOptions } from "./types.js";
+import { credentials } from "./tls.js";
+import type { CallOptions, ClientOptions } from "./types.js";
 
 const CHANNEL_OPTIONS: grpc.ChannelOptions = {
   "grpc.service_config": JSON.stringify({ loadBalancingConfig: [{ round_robin: {} }] }),
@@ -45,10 +44,8 @@ export class Channel {
       if (!/^[!-~]+$/.test(apiKey)) throw new TypeError("A key must be printable ASCII without spaces.");
       this.metadata.set("authorization", `Bearer ${apiKey}`);
     }
-    const { target, hosts } = targetOf(address);
-    // gRPC would name an IP address in the handshake, which Node warns of, and from version 25 refuses.
-    const unnamed = isIP(hosts[0] ?? "") ? { "grpc.ssl_target_name_override": "unnamed.invalid" } : {};
-    this.transport = new grpc.Client(target, credentials(tls, hosts), { ...CHANNEL_OPTIONS, ...unnamed });
+    const { target, options, hostsOf } = targetOf(address);
+    this.transport = new grpc.Client(target, credentials(tls, hostsOf), { ...CHANNEL_OPTIONS, ...options });
     this.#timeoutMs = timeoutMs;
   }
 
@@ -175,21 +172,4 @@ function rank(error: TokenportError): number {
 
 function closed(): TokenportError {
   return new TokenportError("UNAVAILABLE", "The client has been closed.");
-}
-
-function credentials(tls: TlsOptions | undefined, hosts: string[]): grpc.ChannelCredentials {
-  if (!tls) return grpc.credentials.createInsecure();
-  const pem = (name: keyof TlsOptions) => {
-    if (tls[name] === undefined) return undefined;
-    const bytes = Buffer.from(tls[name]);
-    // Node would take a path for an empty list of authorities, and then fail each handshake.
-    if (!bytes.includes("-----BEGIN ")) throw new TypeError(`tls.${name} must be the contents of a PEM file.`);
-    return bytes;
-  };
-  // gRPC knows one name for all the replicas, so a certificate may be for any of the hosts.
-  const check = (named: string, certificate: PeerCertificate) => {
-    const faults = (hosts.length ? hosts : [named]).map((host) => checkServerIdentity(host, certificate));
-    return faults.every(Boolean) ? faults[0] : undefined;
-  };
-  return grpc.credentials.createSsl(pem("ca"), pem("key"), pem("cert"), { checkServerIdentity: check });
 }

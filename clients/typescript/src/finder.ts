@@ -1,23 +1,47 @@
 /** Which replicas an address stands for. */
 
 import dns from "node:dns";
+import { isIPv6, SocketAddress, type Socket } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { experimental, Metadata, status } from "@grpc/grpc-js";
+import { experimental, Metadata, status, type ChannelOptions } from "@grpc/grpc-js";
 
 const SCHEME = "tokenport";
 const LOOK_UP_MS = 1000;
+const DIRECTORY = `${experimental.SUBCHANNEL_ARGS_EXCLUDE_KEY_PREFIX}.directory`; // a channel's option, for its Finder
+const LOOPBACK_OF_ANY: Record<string, string> = { "0.0.0.0": "127.0.0.1", "::": "::1" };
 
 interface Name {
   host: string;
   port: number;
 }
 
-/** What to give gRPC, and the hosts in it. A target in gRPC's own syntax stays as it is, and has none. */
-export function targetOf(address: string): { target: string; hosts: string[] } {
-  if (address.includes(":///") || address.startsWith("unix:")) return { target: address, hosts: [] };
+/** The hosts in a client's address, and where each was last found. A lookup that fails changes nothing. */
+type Directory = { name: Name; found: Name[] }[];
+
+interface Target {
+  target: string;
+  options?: ChannelOptions;
+  /** Those of the address's hosts that a connection has reached. */
+  hostsOf?: (socket: Socket) => string[];
+}
+
+/** What to give gRPC. A target in gRPC's own syntax stays as it is. */
+export function targetOf(address: string): Target {
+  if (address.includes(":///") || address.startsWith("unix:")) return { target: address };
   const names = address.split(",").map((name) => name.trim());
-  return { target: `${SCHEME}:${names.join(",")}`, hosts: names.map((name) => split(name).host) };
+  const directory: Directory = names.map((name) => ({ name: split(name), found: [] }));
+  const hostsOf = ({ remoteAddress = "", remotePort }: Socket) =>
+    directory
+      .filter(({ found }) => found.some(({ host, port }) => port === remotePort && reaches(host, remoteAddress)))
+      .map(({ name }) => name.host);
+  return { target: `${SCHEME}:${names.join(",")}`, options: { [DIRECTORY]: directory }, hostsOf };
+}
+
+/** Whether dialling an IP address, however it is spelled, leads to this peer. */
+function reaches(dialled: string, peer: string): boolean {
+  const plain = (address: string) => new SocketAddress({ address, family: isIPv6(address) ? "ipv6" : "ipv4" }).address;
+  return (LOOPBACK_OF_ANY[dialled] ?? plain(dialled)) === plain(peer);
 }
 
 function split(name: string): Name {
@@ -30,7 +54,7 @@ function split(name: string): Name {
 
 /** gRPC's own resolver takes one name, and looks it up again only when a connection ends: it would miss a new replica. */
 class Finder implements experimental.Resolver {
-  readonly #names: Name[];
+  readonly #directory: Directory;
   readonly #listener: experimental.ResolverListener;
   #following: AbortController | undefined;
 
@@ -38,8 +62,8 @@ class Finder implements experimental.Resolver {
     return target.path.split(",")[0]!;
   }
 
-  constructor(target: experimental.GrpcUri, listener: experimental.ResolverListener) {
-    this.#names = target.path.split(",").map(split);
+  constructor(_: experimental.GrpcUri, listener: experimental.ResolverListener, options: ChannelOptions) {
+    this.#directory = options[DIRECTORY];
     this.#listener = listener;
   }
 
@@ -54,12 +78,13 @@ class Finder implements experimental.Resolver {
   }
 
   async #follow(stop: AbortSignal): Promise<void> {
-    const known: Name[][] = []; // a lookup that fails changes nothing
     let announced = "";
     for (; !stop.aborted; await sleep(LOOK_UP_MS, undefined, { ref: false })) {
-      const lookUps = await Promise.allSettled(this.#names.map(async (name, i) => (known[i] = await lookUp(name))));
+      const lookUps = await Promise.allSettled(
+        this.#directory.map(async (entry) => (entry.found = await lookUp(entry.name))),
+      );
       if (stop.aborted) return;
-      const value = known.flat().map((address) => ({ addresses: [address] }));
+      const value = this.#directory.flatMap(({ found }) => found).map((address) => ({ addresses: [address] }));
       if (!value.length) {
         const details = lookUps.map((each) => (each.status === "rejected" ? String(each.reason) : "")).join(" ");
         const error = { code: status.UNAVAILABLE, details, metadata: new Metadata() };

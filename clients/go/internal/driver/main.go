@@ -68,9 +68,12 @@ func (j job) options() []tokenport.Option {
 	if files := j.Client.TLS; files != nil {
 		ca, err := os.ReadFile(files.CA)
 		check(err)
-		identity, err := tls.LoadX509KeyPair(files.Cert, files.Key)
-		check(err)
-		config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{identity}}
+		config := &tls.Config{RootCAs: x509.NewCertPool()}
+		if files.Cert != "" {
+			identity, err := tls.LoadX509KeyPair(files.Cert, files.Key)
+			check(err)
+			config.Certificates = []tls.Certificate{identity}
+		}
 		config.RootCAs.AppendCertsFromPEM(ca)
 		options = append(options, tokenport.WithTLS(config))
 	}
