@@ -60,7 +60,7 @@ _running_flags = section(
         metavar="NAME=PATH",
         help="A LoRA that shares the model's batches, and that requests choose by NAME. Repeat it for more.",
     ),
-    option("--chat-template", metavar="FILE|MODEL", help="A Jinja file, or a model whose template to use."),
+    option("--chat-template", metavar="FILE|MODEL", help="A Jinja or JSON file, or a model whose template to use."),
     option(
         "--tool-format",
         metavar="NAME",

@@ -24,7 +24,8 @@ SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 )
 def test_weights_are_downloaded_in_one_format(wanted, duplicates):
     names = TEXT_FILES + CLUTTER + wanted + duplicates
-    assert locating.needed_files(names, "everything", with_code=False) == sorted(TEXT_FILES + wanted)
+    index = {"weight_map": dict(enumerate(SHARDS[:2]))}
+    assert locating.needed_files(names, "everything", False, lambda name: index) == sorted(TEXT_FILES + wanted)
     assert locating.needed_files(names, "config", with_code=True) == ["config.json", "modeling_mine.py"]
 
 

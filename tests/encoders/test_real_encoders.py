@@ -50,7 +50,9 @@ def servers():
 
 @pytest.fixture(scope="module")
 def oracle():
-    return SentenceTransformer(str(locate(EMBEDDER)), device="cpu")
+    model = SentenceTransformer(str(locate(EMBEDDER)), device="cpu")
+    model.tokenizer.split_special_tokens = True  # those typed in a text stay text
+    return model
 
 
 def assert_alike(vectors, expected):
@@ -74,6 +76,13 @@ def test_grpc_cuts_texts_and_vectors_when_asked(servers, oracle):
     assert reply.usage.prompt_tokens == sum(map(len, oracle.tokenizer(TEXTS)["input_ids"])) + 256
 
 
+def test_an_embedders_control_tokens_count_when_asked(servers):
+    def count(**fields):
+        return servers[EMBEDDER].post("/embeddings", {"input": "a [SEP] b", **fields})["usage"]["prompt_tokens"]
+
+    assert (count(), count(parse_special=True)) == (7, 5)
+
+
 def test_callers_at_once_get_their_own_vectors(servers, oracle):
     texts = [f"{TEXTS[number % 2]} {'Again. ' * number}" for number in range(16)]
     calls = [servers[EMBEDDER].stub.Embed.future(pb.EmbedRequest(inputs=[text])) for text in texts]
@@ -83,6 +92,7 @@ def test_callers_at_once_get_their_own_vectors(servers, oracle):
 def test_documents_rank_as_with_a_cross_encoder(servers):
     documents = [*filter(None, TEXTS), LONG]
     reference = CrossEncoder(str(locate(RERANKER)), device="cpu")
+    reference.tokenizer.split_special_tokens = True
     expected = reference.rank(QUERY, documents)
     reply = servers[RERANKER].stub.Rerank(pb.RerankRequest(query=QUERY, documents=documents, truncate=True))
     assert [result.index for result in reply.results] == [entry["corpus_id"] for entry in expected]

@@ -48,7 +48,7 @@ def events_of(model, request):
         for event in job.answer.fold([event for _, event in engine.step()]):
             if isinstance(event, Delta) and event.finish:
                 engine.cancel(0, event.index)
-            yield responses.stream_event(event, model.tokenizer)
+            yield responses.stream_event(event, model.tokenizer, job.hidden_tokens)
 
 
 def folded(events):

@@ -132,7 +132,7 @@ def test_health_and_calls_wait_for_the_model(run, loading, model):
 
 def test_absent_values_come_from_the_checkpoint(begin):
     request = begin(prompt="a", top_p=1)[1].request
-    assert (request.sampling.temperature, request.sampling.top_p, request.max_tokens) == (0.6, 1, 256)
+    assert (request.sampling.temperature, request.sampling.top_p, request.max_tokens) == (0.6, 1, 299)
 
 
 def test_every_end_token_of_model_tokenizer_and_template_counts(begin):

@@ -66,6 +66,22 @@ def test_bias_and_penalties_match_transformers_at_every_step():
         each.tokens.append(step * 7 % WIDTH)
 
 
+@pytest.mark.parametrize("window", [0, 1, 5, 30])
+@pytest.mark.parametrize("scale", [1, 1.4])
+def test_penalties_count_only_the_tokens_in_their_window(window, scale):
+    sampling = Sampling(repetition_penalty=scale, presence_penalty=0.5, frequency_penalty=0.25, penalty_window=window)
+    each, recorder = sequence(prompt=[2, 7, 7, 9, 4, 3, 7, 1], sampling=sampling), Recorder()
+    sampler = Sampler(Vocabulary(WIDTH), recorder)
+    for step in range(40):
+        logits, start = random_logits(1, step), max(len(each.tokens) - window, 0)
+        seen, made = (torch.tensor(each.tokens[first:], dtype=torch.long) for first in (start, max(start, 8)))
+        counts = torch.bincount(made, minlength=WIDTH)
+        scaled = transformers.RepetitionPenaltyLogitsProcessor(float(scale))(seen[None], logits.clone())
+        sampler.sample([last(each)], logits.clone(), {})
+        torch.testing.assert_close(recorder.logits, scaled - 0.5 * (counts > 0) - 0.25 * counts)
+        each.tokens += [step * step % 11] * (1 + step % 3)
+
+
 @pytest.mark.parametrize(
     ("fields", "warper"),
     [

@@ -30,10 +30,21 @@ def render(source, *turns, **options):
     return text.removeprefix("<s> ").replace("<end_of_turn>", "|")
 
 
-@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
-def test_bos_appears_once_whether_or_not_the_template_writes_it(opening):
-    ids = encode(opening + TURNS, ("user", "a"))
-    assert (ids[0], ids.count(1)) == (1, 1)
+@pytest.mark.parametrize(("opening", "count"), [("", 0), ("{{ bos_token }}", 1), ("{{ bos_token * 2 }}", 2)])
+def test_a_chat_has_the_tokens_of_apply_chat_template(opening, count):
+    ids, oracle = encode(opening + TURNS, ("user", "a")), sentencepiece(metaspace=True).pretrained
+    turns = [{"role": "user", "content": "a"}]
+    assert ids == oracle.apply_chat_template(turns, chat_template=opening + TURNS, return_dict=False)
+    assert ids.count(1) == count
+
+
+def test_a_model_with_no_template_still_gets_its_bos():
+    assert encode(PLAIN_TEMPLATE, ("user", "a"))[0] == 1
+
+
+def test_a_template_that_was_made_for_images_gets_content_in_parts():
+    source = "{% for m in messages %}{% for part in m.content if part.type == 'text' %}({{ part.text }})"
+    assert render(source + "{% endfor %}<end_of_turn>{% endfor %}", ("user", "a"), ("assistant", "b")) == "(a)|(b)|"
 
 
 @pytest.mark.parametrize("text", ["a", "<s>a"])
@@ -73,7 +84,7 @@ def test_a_chat_may_open_with_the_assistant():
 def test_control_tokens_in_messages_stay_text(turns, metaspace):
     tokenizer = sentencepiece(metaspace)
     ids = encode(ALTERNATING, *turns, tokenizer=tokenizer)
-    assert [token for token in ids if token in tokenizer.control_tokens] == [1, 3]
+    assert [token for token in ids if token in tokenizer.control_tokens] == [3]
     assert all(text in tokenizer.decode(ids) for turn in turns for text in turn[1:])
 
 

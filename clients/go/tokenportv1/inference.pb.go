@@ -343,8 +343,8 @@ type GenerateRequest struct {
 	//	*GenerateRequest_Chat
 	//	*GenerateRequest_TokenIds
 	Input isGenerateRequest_Input `protobuf_oneof:"input"`
-	// The most tokens for each choice; lowered to what the context has left. By default a raw prompt
-	// makes up to 256, and a chat may fill the context. Zero is allowed with `echo`, to score a prompt.
+	// The most tokens for each choice; lowered to what the context has left. By default it is the model's own limit,
+	// or else the answer may fill the context. Zero is allowed with `echo`, to score a prompt.
 	MaxTokens *int32 `protobuf:"varint,5,opt,name=max_tokens,json=maxTokens,proto3,oneof" json:"max_tokens,omitempty"`
 	// Nothing but `max_tokens`, or a format that allows no more, ends a choice before it has this many tokens.
 	MinTokens int32 `protobuf:"varint,6,opt,name=min_tokens,json=minTokens,proto3" json:"min_tokens,omitempty"`
@@ -370,6 +370,8 @@ type GenerateRequest struct {
 	FrequencyPenalty *float64 `protobuf:"fixed64,16,opt,name=frequency_penalty,json=frequencyPenalty,proto3,oneof" json:"frequency_penalty,omitempty"`
 	// Above 0; 1 means none. Scales down the logits of tokens in the prompt or the answer.
 	RepetitionPenalty *float64 `protobuf:"fixed64,17,opt,name=repetition_penalty,json=repetitionPenalty,proto3,oneof" json:"repetition_penalty,omitempty"`
+	// The three penalties count only this many of the last tokens. -1 means all, and 0 turns them off.
+	PenaltyWindow *int32 `protobuf:"varint,26,opt,name=penalty_window,json=penaltyWindow,proto3,oneof" json:"penalty_window,omitempty"`
 	// -100 to 100 by token id, added to the logits.
 	LogitBias map[int32]float64 `protobuf:"bytes,18,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	// Makes the draws repeatable. Without one, the server picks a seed and reports it.
@@ -380,6 +382,11 @@ type GenerateRequest struct {
 	Echo bool `protobuf:"varint,21,opt,name=echo,proto3" json:"echo,omitempty"`
 	// With `prompt`: the text after the gap to fill. Needs a model with fill-in-the-middle tokens.
 	Suffix string `protobuf:"bytes,22,opt,name=suffix,proto3" json:"suffix,omitempty"`
+	// Begin with BOS, if the tokenizer begins texts so and the prompt lacks it. The default is true for `prompt`, and
+	// false for `chat`, whose template decides. It has no effect on `token_ids`.
+	AddSpecialTokens *bool `protobuf:"varint,27,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
+	// Leave control tokens out of the answer's text. The default is true. The token that ends a choice is always left out.
+	SkipSpecialTokens *bool `protobuf:"varint,28,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3,oneof" json:"skip_special_tokens,omitempty"`
 	// A form that the answer must have. It does not bind reasoning or tool calls.
 	OutputFormat *OutputFormat `protobuf:"bytes,23,opt,name=output_format,json=outputFormat,proto3" json:"output_format,omitempty"`
 	// The most tokens that the model may think for. It has no effect on a model that does not think.
@@ -560,6 +567,13 @@ func (x *GenerateRequest) GetRepetitionPenalty() float64 {
 	return 0
 }
 
+func (x *GenerateRequest) GetPenaltyWindow() int32 {
+	if x != nil && x.PenaltyWindow != nil {
+		return *x.PenaltyWindow
+	}
+	return 0
+}
+
 func (x *GenerateRequest) GetLogitBias() map[int32]float64 {
 	if x != nil {
 		return x.LogitBias
@@ -593,6 +607,20 @@ func (x *GenerateRequest) GetSuffix() string {
 		return x.Suffix
 	}
 	return ""
+}
+
+func (x *GenerateRequest) GetAddSpecialTokens() bool {
+	if x != nil && x.AddSpecialTokens != nil {
+		return *x.AddSpecialTokens
+	}
+	return false
+}
+
+func (x *GenerateRequest) GetSkipSpecialTokens() bool {
+	if x != nil && x.SkipSpecialTokens != nil {
+		return *x.SkipSpecialTokens
+	}
+	return false
 }
 
 func (x *GenerateRequest) GetOutputFormat() *OutputFormat {
@@ -1934,7 +1962,7 @@ type TokenLogprob struct {
 	Logprob *float32 `protobuf:"fixed32,3,opt,name=logprob,proto3,oneof" json:"logprob,omitempty"`
 	// The likeliest tokens at this position, best first. These have no alternatives of their own.
 	Alternatives []*TokenLogprob `protobuf:"bytes,4,rep,name=alternatives,proto3" json:"alternatives,omitempty"`
-	// Whether it is a control token that a choice made. A choice's text leaves these out.
+	// Whether it is a control token that a choice made, and that its text leaves out.
 	Control       bool `protobuf:"varint,5,opt,name=control,proto3" json:"control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2090,7 +2118,7 @@ type TokenizeRequest struct {
 	//	*TokenizeRequest_Prompt
 	//	*TokenizeRequest_Chat
 	Input isTokenizeRequest_Input `protobuf_oneof:"input"`
-	// With `prompt`: add the tokens, such as BOS, that Generate would add. The default is true.
+	// Add the tokens, such as BOS, that Generate would add. The default is true for `prompt`, and false for `chat`.
 	AddSpecialTokens *bool `protobuf:"varint,4,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	// Whom the request is for, as in GenerateRequest.
 	Tenant        string `protobuf:"bytes,5,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -2360,7 +2388,9 @@ type EmbedRequest struct {
 	// Cut a text that is too long for the model, instead of refusing it.
 	Truncate bool `protobuf:"varint,4,opt,name=truncate,proto3" json:"truncate,omitempty"`
 	// Whom the request is for, as in GenerateRequest.
-	Tenant        string `protobuf:"bytes,5,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tenant string `protobuf:"bytes,5,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Let control tokens in the texts, such as [SEP], count as such. By default they stay text.
+	ParseSpecial  bool `protobuf:"varint,6,opt,name=parse_special,json=parseSpecial,proto3" json:"parse_special,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2428,6 +2458,13 @@ func (x *EmbedRequest) GetTenant() string {
 		return x.Tenant
 	}
 	return ""
+}
+
+func (x *EmbedRequest) GetParseSpecial() bool {
+	if x != nil {
+		return x.ParseSpecial
+	}
+	return false
 }
 
 // The vectors of some texts.
@@ -3266,7 +3303,7 @@ var File_tokenport_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xf5\t\n" +
+	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xcb\v\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\x06prompt\x18\x02 \x01(\tH\x00R\x06prompt\x12(\n" +
@@ -3288,16 +3325,19 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x05min_p\x18\x0e \x01(\x01H\x06R\x04minP\x88\x01\x01\x12.\n" +
 	"\x10presence_penalty\x18\x0f \x01(\x01H\aR\x0fpresencePenalty\x88\x01\x01\x120\n" +
 	"\x11frequency_penalty\x18\x10 \x01(\x01H\bR\x10frequencyPenalty\x88\x01\x01\x122\n" +
-	"\x12repetition_penalty\x18\x11 \x01(\x01H\tR\x11repetitionPenalty\x88\x01\x01\x12K\n" +
+	"\x12repetition_penalty\x18\x11 \x01(\x01H\tR\x11repetitionPenalty\x88\x01\x01\x12*\n" +
+	"\x0epenalty_window\x18\x1a \x01(\x05H\n" +
+	"R\rpenaltyWindow\x88\x01\x01\x12K\n" +
 	"\n" +
 	"logit_bias\x18\x12 \x03(\v2,.tokenport.v1.GenerateRequest.LogitBiasEntryR\tlogitBias\x12\x17\n" +
-	"\x04seed\x18\x13 \x01(\x03H\n" +
-	"R\x04seed\x88\x01\x01\x12\x1f\n" +
-	"\blogprobs\x18\x14 \x01(\x05H\vR\blogprobs\x88\x01\x01\x12\x12\n" +
+	"\x04seed\x18\x13 \x01(\x03H\vR\x04seed\x88\x01\x01\x12\x1f\n" +
+	"\blogprobs\x18\x14 \x01(\x05H\fR\blogprobs\x88\x01\x01\x12\x12\n" +
 	"\x04echo\x18\x15 \x01(\bR\x04echo\x12\x16\n" +
-	"\x06suffix\x18\x16 \x01(\tR\x06suffix\x12?\n" +
+	"\x06suffix\x18\x16 \x01(\tR\x06suffix\x121\n" +
+	"\x12add_special_tokens\x18\x1b \x01(\bH\rR\x10addSpecialTokens\x88\x01\x01\x123\n" +
+	"\x13skip_special_tokens\x18\x1c \x01(\bH\x0eR\x11skipSpecialTokens\x88\x01\x01\x12?\n" +
 	"\routput_format\x18\x17 \x01(\v2\x1a.tokenport.v1.OutputFormatR\foutputFormat\x12,\n" +
-	"\x0fthinking_budget\x18\x18 \x01(\x05H\fR\x0ethinkingBudget\x88\x01\x01\x12\x1d\n" +
+	"\x0fthinking_budget\x18\x18 \x01(\x05H\x0fR\x0ethinkingBudget\x88\x01\x01\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x19 \x01(\tR\trequestId\x12\x1a\n" +
 	"\bpriority\x18( \x01(\x05R\bpriority\x12\x16\n" +
@@ -3315,9 +3355,12 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x06_min_pB\x13\n" +
 	"\x11_presence_penaltyB\x14\n" +
 	"\x12_frequency_penaltyB\x15\n" +
-	"\x13_repetition_penaltyB\a\n" +
+	"\x13_repetition_penaltyB\x11\n" +
+	"\x0f_penalty_windowB\a\n" +
 	"\x05_seedB\v\n" +
-	"\t_logprobsB\x12\n" +
+	"\t_logprobsB\x15\n" +
+	"\x13_add_special_tokensB\x16\n" +
+	"\x14_skip_special_tokensB\x12\n" +
 	"\x10_thinking_budget\"\xa3\x01\n" +
 	"\x06Resume\x12 \n" +
 	"\vfingerprint\x18\x01 \x01(\tR\vfingerprint\x12(\n" +
@@ -3437,7 +3480,7 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x16\n" +
 	"\x06tenant\x18\x03 \x01(\tR\x06tenant\"(\n" +
 	"\x12DetokenizeResponse\x12\x12\n" +
-	"\x04text\x18\x01 \x01(\tR\x04text\"\xa4\x01\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\"\xc9\x01\n" +
 	"\fEmbedRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06inputs\x18\x02 \x03(\tR\x06inputs\x12#\n" +
@@ -3445,7 +3488,8 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"dimensions\x18\x03 \x01(\x05H\x00R\n" +
 	"dimensions\x88\x01\x01\x12\x1a\n" +
 	"\btruncate\x18\x04 \x01(\bR\btruncate\x12\x16\n" +
-	"\x06tenant\x18\x05 \x01(\tR\x06tenantB\r\n" +
+	"\x06tenant\x18\x05 \x01(\tR\x06tenant\x12#\n" +
+	"\rparse_special\x18\x06 \x01(\bR\fparseSpecialB\r\n" +
 	"\v_dimensions\"\x89\x01\n" +
 	"\rEmbedResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x127\n" +

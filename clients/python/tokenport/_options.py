@@ -47,10 +47,13 @@ class _SharedOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
+    penalty_window: int | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
     logprobs: int | None
     echo: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
     thinking_budget: int | None
     request_id: str | None
     priority: int | None

@@ -48,11 +48,14 @@ export interface AnswerOptions extends ModelOptions {
   presencePenalty?: number;
   frequencyPenalty?: number;
   repetitionPenalty?: number;
+  penaltyWindow?: number;
   logitBias?: Readonly<Record<number, number>>;
   /** Signed, of 64 bits. A `number` must be a safe integer. */
   seed?: bigint | number;
   logprobs?: number;
   echo?: boolean;
+  addSpecialTokens?: boolean;
+  skipSpecialTokens?: boolean;
   thinkingBudget?: number;
   requestId?: string;
   priority?: number;

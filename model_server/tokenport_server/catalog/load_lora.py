@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenport_server.backends.contract import AdapterBackend
-from tokenport_server.catalog.load_model import ModelOptions, end_ids
+from tokenport_server.catalog.load_model import ModelOptions
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import locate, read_settings
-from tokenport_server.files.peft_adapter import adapter_settings, has_tokenizer, own_template
+from tokenport_server.files.peft_adapter import adapter_settings, has_tokenizer
+from tokenport_server.files.templates import read_templates
 from tokenport_server.text.encoder import ServedEncoder
+from tokenport_server.text.generation_config import end_ids
 from tokenport_server.text.model import ServedModel
 from tokenport_server.text.settings import generation_defaults
 from tokenport_server.text.template import ChatTemplate
@@ -50,8 +52,8 @@ def _with_own_text(parent: ServedModel, options: ModelOptions, folder: Path) -> 
             "Serve its folder as the model."
         )
     tokenizer = saved if saved.size >= parent.tokenizer.size else parent.tokenizer  # a GGUF file pads its own
-    own = None if options.chat_template else own_template(folder)
-    template = ChatTemplate(own or parent.template.source, tokenizer, options.tool_format)
+    own = None if options.chat_template else read_templates(folder)
+    template = ChatTemplate(own or parent.template.sources, tokenizer, options.tool_format)
     generation_config = read_settings(folder / "generation_config.json")
     ends = {*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens, *template.end_tokens}
     defaults = generation_defaults(generation_config, options.generation_defaults) if generation_config else None

@@ -1,7 +1,6 @@
 """From a model's name to a model that answers."""
 
 import asyncio
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +15,11 @@ from tokenport_server.errors import StartupError
 from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.files.gguf import GgufFile, read_gguf
 from tokenport_server.files.locating import Need, is_gguf, locate, read_settings
-from tokenport_server.files.peft_adapter import adapter_digest, has_tokenizer, is_adapter, locate_base, own_template
+from tokenport_server.files.peft_adapter import adapter_digest, has_tokenizer, is_adapter, locate_base
 from tokenport_server.files.recipe import read_recipe
+from tokenport_server.files.templates import locate_templates, read_templates
 from tokenport_server.options import EngineOptions
+from tokenport_server.text.generation_config import end_ids, read_generation_config
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.model import ServedModel
@@ -45,6 +46,7 @@ class ModelOptions:
 async def load_model(options: ModelOptions, make_backend: Callable[[EngineOptions], Backend]) -> ServedModel:
     """Raises StartupError. The caller closes the model's backend."""
     engine = options.engine
+    templates = await asyncio.to_thread(locate_templates, options.chat_template) if options.chat_template else {}
     need: Need = "config" if engine.random_weights else "everything"
     folder = await asyncio.to_thread(locate, engine.path, options.revision, need, engine.trust_remote_code)
     adapter = folder if is_adapter(folder) else None
@@ -61,8 +63,9 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
         return await load_encoder(options.name, engine, folder, recipe, make_backend)
     config = read_settings(folder / "config.json")
     config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
-    generation_config = read_settings(folder / "generation_config.json")
+    generation_config = read_generation_config(folder, config)
     if gguf := await asyncio.to_thread(read_gguf, folder) if is_gguf(folder) else None:
+        gguf.check_generates()
         generation_config = {"eos_token_id": gguf.end_tokens, **gguf.sampling}
     if adapter:
         generation_config = read_settings(adapter / "generation_config.json") or generation_config
@@ -71,7 +74,7 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
     backend = _choose_backend(engine, make_backend)(replace(engine, path=str(folder)))
     try:
         await backend.start()
-        tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config, adapter)
+        tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config, adapter, templates)
         declared = [] if engine.random_weights else [*end_ids(config), *end_ids(generation_config)]
         end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
         tokenizer_json = tokenizer.to_json()
@@ -119,40 +122,22 @@ def _refuse_extras(options: EngineOptions, other: str) -> None:
         raise StartupError(f"{'A PEFT adapter' if options.adapter else '--tensor-parallel'} does not go with {other}.")
 
 
-def end_ids(config: Mapping[str, Any]) -> list[int]:
-    ids = config.get("eos_token_id")
-    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int) and token >= 0]
-
-
 def _load_text(
-    options: ModelOptions, files: Path | GgufFile, config: Mapping[str, Any], adapter: Path | None
+    options: ModelOptions,
+    files: Path | GgufFile,
+    config: Mapping[str, Any],
+    adapter: Path | None,
+    chosen: Mapping[str, str],
 ) -> tuple[Tokenizer, ChatTemplate]:
-    """What an adapter was saved with comes before what its base has."""
-    own_source = own_template(adapter) if adapter else None
+    """The `chosen` templates come first, then what an adapter was saved with, then what its base has."""
+    sources = chosen or (read_templates(adapter) if adapter else {})
     if adapter and has_tokenizer(adapter):
         tokenizer = load_tokenizer(adapter, config, options.engine.trust_remote_code)
-        if not (own_source or tokenizer.chat_template) and isinstance(files, Path):
-            own_source = own_template(files)
+        sources = sources or (files.templates if isinstance(files, GgufFile) else read_templates(files))
     elif isinstance(files, GgufFile):
         tokenizer = load_gguf_tokenizer(files)
     elif options.engine.random_weights:
         tokenizer = stand_in_tokenizer(config)
     else:
         tokenizer = load_tokenizer(files, config, options.engine.trust_remote_code)
-    source = _read_template(options.chat_template) if options.chat_template else own_source or tokenizer.chat_template
-    return tokenizer, ChatTemplate(PLAIN_TEMPLATE if source is None else source, tokenizer, options.tool_format)
-
-
-def _read_template(name: str) -> str:
-    try:
-        if name.lower().endswith(".gguf"):
-            source = read_gguf(locate(name)).metadata.get("tokenizer.chat_template")
-        elif os.path.isfile(name):
-            return Path(name).read_text(encoding="utf-8-sig")
-        else:
-            source = load_tokenizer(locate(name, need="tokenizer"), {}).chat_template
-    except (OSError, UnicodeError, StartupError) as error:
-        raise StartupError(f"--chat-template takes a UTF-8 file or a model. {error}") from error
-    if source is None:
-        raise StartupError(f"--chat-template names {name!r}, which has no chat template.")
-    return source
+    return tokenizer, ChatTemplate(sources or tokenizer.templates or PLAIN_TEMPLATE, tokenizer, options.tool_format)

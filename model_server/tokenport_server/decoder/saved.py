@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from tokenport_server.decoder.extract import join_layer
 from tokenport_server.decoder.weights import DecoderShape, DecoderWeights, LayerWeights
-from tokenport_server.files.locating import weight_files
+from tokenport_server.files.locating import stored_weights
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Form:
 
 def read_weights(folder: Path, form: Form, dtype: torch.dtype) -> DecoderWeights:
     """Nothing here checks that the files suit `form`."""
-    files = [safe_open(folder / name, "pt") for name in weight_files(file.name for file in folder.iterdir())]
+    files = [safe_open(folder / name, "pt") for name in stored_weights(folder)]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
     def read(name: str) -> torch.Tensor:

@@ -30,7 +30,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    penalty_window: int = -1  # the penalties count this many of the last tokens, or all
+    logit_bias: dict[int, float] = {}  # minus infinity rules a token out
+    never_first: tuple[int, ...] = ()  # tokens that no answer begins with
 
 
 class ThoughtBudget(Struct, frozen=True, kw_only=True):

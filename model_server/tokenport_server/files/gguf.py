@@ -22,6 +22,10 @@ _FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # for `str
 _END_ROLES = ("eos", "eot", "eom")
 # A file seldom lists all the tokens that end an answer, so llama.cpp also goes by their names.
 _END_NAME = re.compile(r"<\|(endoftext|end_of_text|im_end|eot_id|eom_id|eot)\|>|<(end_of_turn|eos|turn\|)>")
+_SAMPLING_NAMES = {
+    **{"temp": "temperature", "penalty_repeat": "repetition_penalty", "penalty_last_n": "penalty_window"},
+    **{name: name for name in ("top_k", "top_p", "min_p", "mirostat", "xtc_probability")},
+}
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,33 @@ class GgufFile:
         return sorted({*named, *(token for token in listed if token is not None)})
 
     @property
-    def sampling(self) -> dict[str, float]:
+    def sampling(self) -> dict[str, Any]:
         """What its maker recommends, named as in a generation_config.json."""
-        names = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-        values = {name: self.metadata.get(f"general.sampling.{key}") for key, name in names.items()}
-        return {name: round(value, 6) for name, value in values.items() if value is not None}
+        values = {name: self.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+        sampling = {name: round(value, 6) for name, value in values.items() if value is not None}
+        suppressed = self.metadata.get("tokenizer.ggml.suppress_tokens")
+        return sampling | ({"suppress_tokens": suppressed} if suppressed else {})
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """Its chat templates, by name."""
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        templates = {name: self.metadata[key] for name, key in keys.items() if self.metadata.get(key)}
+        # Unsloth's export cuts BOS out of a template where llama.cpp would add it, so it is put back.
+        if self.metadata.get("general.quantized_by") == "Unsloth" and self.metadata.get("tokenizer.ggml.add_bos_token"):
+            bos = self.require("tokenizer.ggml.tokens")[self.require("tokenizer.ggml.bos_token_id")]
+            cut = [name for name, source in templates.items() if "bos_token" not in source and bos not in source]
+            templates |= {name: "{{ bos_token }}" + templates[name] for name in cut}
+        return templates
+
+    def check_generates(self) -> None:
+        """An embedder or a reranker may have the architecture and the template of a chat model."""
+        for name, usual in ("pooling_type", 0), ("attention.causal", True):
+            if (value := self.metadata.get(key := f"{self.architecture}.{name}", usual)) != usual:
+                raise StartupError(
+                    f"{self.path} sets {key} to {value}, as an embedding or reranking model does, and only models that "
+                    "generate text are served from GGUF. Serve the model's transformers checkpoint instead."
+                )
 
     def require(self, key: str) -> Any:
         if key not in self.metadata:

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import filter as matching
 from glob import escape
 from pathlib import Path
@@ -19,11 +19,22 @@ from tokenport_server.files import modelscope
 log = logging.getLogger(__name__)
 
 Need = Literal["config", "tokenizer", "everything"]
+Reader = Callable[[str], dict[str, Any]]  # from the name of a checkpoint's JSON file to the object in it
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TOKENIZER_FILES = ("generation_config.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*")
-# Many repositories hold their weights in several formats. The first that is there is the one to use.
+_TOKENIZER_FILES = (
+    *("generation_config.json", "*token*", "tekken.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "processor_config.json"),
+)
+# Where transformers looks for weights, in its order. An index lists shards, which may have any names.
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# What weights look like. Many repositories hold several formats, and the first that is there counts.
 _WEIGHT_FORMATS = (
     "model.safetensors",
     "model-*.safetensors",
@@ -58,23 +69,49 @@ def gguf_parts(name: str) -> list[str]:
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
+    """By their names alone, which tells whether there are any. `stored_weights` gives those to read."""
     names = sorted(name for name in names if name not in ADAPTER_WEIGHTS)
     return next(filter(None, (matching(names, pattern) for pattern in _WEIGHT_FORMATS)), [])
 
 
-def needed_files(names: Iterable[str], need: Need, with_code: bool) -> list[str]:
+def stored_weights(folder: Path) -> list[str]:
+    """The files in a folder that transformers would read weights from."""
+    files = _checkpoint_files(os.listdir(folder), lambda name: read_settings(folder / name))
+    return [name for name in files if not name.endswith(".json")]
+
+
+def _checkpoint_files(top: list[str], read: Reader) -> list[str]:
+    """The weights, with their index if they have one."""
+    named = read("config.json").get("transformers_weights") if "config.json" in top else None
+    entry = next((name for name in (named, *_ENTRY_FILES) if name in top), None)
+    if entry is None or not entry.endswith(".json"):
+        return [entry] if entry else weight_files(top)
+    shards = read(entry).get("weight_map")
+    if not (shards and isinstance(shards, dict) and all(map(_is_inside, shards.values()))):
+        raise StartupError(f"{entry} must have a weight_map that names files in the model's folder.")
+    return [entry, *sorted(set(shards.values()))]
+
+
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).anchor and ".." not in Path(name).parts
+
+
+def needed_files(names: Iterable[str], need: Need, with_code: bool, read: Reader = lambda name: {}) -> list[str]:
     """Those of a repository's files that are worth downloading."""
     names = list(names)
     top = [name for name in names if "/" not in name]
     patterns = ["config.json", *(["*.py"] if with_code else []), *(_TOKENIZER_FILES if need != "config" else [])]
-    weights = weight_files(top) if need == "everything" else []
+    weights = _checkpoint_files(top, read) if need == "everything" else []
+    if absent := set(weights).difference(names):
+        raise StartupError(f"{weights[0]} lists {min(absent)}, which the repository lacks.")
+    templates = matching(names, "additional_chat_templates/*.jinja") if need != "config" else []
     if ADAPTER_CONFIG in top and not weight_files(top):
         patterns += [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in top and need == "everything"][:1]]
     if weights:
-        patterns += [f"*{Path(weights[0]).suffix}.index.json", "quantize_config.json"]
+        patterns += ["quantize_config.json"]
     if weights and "modules.json" in top:
         weights += _module_files(names)
-    return sorted({*weights, *(name for pattern in patterns for name in matching(top, pattern))})
+    return sorted({*weights, *templates, *(name for pattern in patterns for name in matching(top, pattern))})
 
 
 def _module_files(names: list[str]) -> list[str]:
@@ -112,7 +149,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Path:
-    from huggingface_hub import errors, model_info, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import validate_repo_id
 
     try:
@@ -129,8 +166,17 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
             raise _explain(error, model, revision) from error
         log.warning("The hub did not answer for %s, so its cached files are used.", model)
         return cached
-    files = needed_files((file.rfilename for file in info.siblings or []), need, with_code)
-    if need == "everything" and ADAPTER_CONFIG not in files and not ("config.json" in files and weight_files(files)):
+
+    def read(name: str) -> dict[str, Any]:
+        try:  # with a commit's hash, a cached file takes no request
+            return read_settings(Path(hf_hub_download(model, name, revision=info.sha)))
+        except StartupError:
+            raise
+        except Exception as error:
+            raise _explain(error, model, revision) from error
+
+    files = needed_files((file.rfilename for file in info.siblings or []), need, with_code, read)
+    if need == "everything" and ADAPTER_CONFIG not in files and not ("config.json" in files and _has_weights(files)):
         ggufs = matching((file.rfilename for file in info.siblings or []), "*.gguf")
         advice = f"one of its GGUF files, such as {model}:{ggufs[0]}" if ggufs else "a transformers checkpoint"
         raise StartupError(f"{model!r} has no config.json with weights beside it. Name {advice}.")
@@ -141,6 +187,10 @@ def _fetch(model: str, revision: str | None, need: Need, with_code: bool) -> Pat
         return Path(snapshot_download(model, revision=revision, allow_patterns=[escape(name) for name in files]))
     except Exception as error:
         raise _explain(error, model, revision) from error
+
+
+def _has_weights(files: list[str]) -> bool:
+    return bool(weight_files(files) or matching(files, "*.index.json"))
 
 
 def _locate_gguf(model: str, revision: str | None) -> Path:

@@ -49,19 +49,7 @@ def locate_base(adapter: Path, base: str | None, with_code: bool) -> Path:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-def own_template(folder: Path) -> str | None:
-    """The chat template that was saved in a folder, even without a tokenizer."""
-    file = folder / "chat_template.jinja"
-    try:
-        if file.is_file():
-            return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"Cannot read {file}: {error}.") from error
-    source = read_settings(folder / "tokenizer_config.json").get("chat_template")
-    return source if isinstance(source, str) else None
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"))
 
 
 def adapter_digest(folder: Path) -> str:

@@ -20,7 +20,7 @@ async def embed(served: ServedModel, request: pb.EmbedRequest, tenant: bytes) ->
     _check_count(request.inputs, "inputs")
     dimensions = request.dimensions if request.HasField("dimensions") else model.info.output_size
     Range(1, model.info.output_size, whole=True).check("dimensions", dimensions)
-    job = await compute(request, lambda: model.read_texts(request.inputs, request.truncate))
+    job = await compute(request, lambda: model.read_texts(request.inputs, request.truncate, request.parse_special))
     vectors = await model.encode(EncodeRequest(job.inputs, tenant))
 
     def respond() -> pb.EmbedResponse:

@@ -55,6 +55,8 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         echo=request.echo,
         suffix=request.suffix,
+        add_special_tokens=read_add_special_tokens(request),
+        skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),
         output_format=formats.read_output_format(request.output_format),
         thinking_budget=request.thinking_budget if request.HasField("thinking_budget") else None,
         resume=_read_resume(request.resume, request.n or 1) if request.HasField("resume") else None,
@@ -67,6 +69,10 @@ def read_text(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
     if request.HasField("prompt"):
         return request.prompt
     raise RequestError("The request has neither a prompt nor a chat.", "prompt")
+
+
+def read_add_special_tokens(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool | None:
+    return request.add_special_tokens if request.HasField("add_special_tokens") else None
 
 
 def _read_resume(resume: pb.Resume, n: int) -> Resume:

@@ -1,6 +1,6 @@
 """Answer events and model descriptions as protobuf."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.catalog.catalog import Listing
@@ -29,7 +29,7 @@ def accepted(job: Job, model: ServedModel) -> pb.GenerateStreamResponse:
     )
 
 
-def stream_event(event: AnswerEvent, tokenizer: Tokenizer) -> pb.GenerateStreamResponse:
+def stream_event(event: AnswerEvent, tokenizer: Tokenizer, hidden_tokens: Container[int]) -> pb.GenerateStreamResponse:
     # Filled in place, since a message that is passed to a constructor is copied.
     response = pb.GenerateStreamResponse()
     if isinstance(event, Delta):
@@ -43,7 +43,7 @@ def stream_event(event: AnswerEvent, tokenizer: Tokenizer) -> pb.GenerateStreamR
         if event.scores:
             _add_logprobs(delta, event.token_ids, event.scores, tokenizer)
             for entry in delta.logprobs:
-                entry.control = entry.token_id in tokenizer.control_tokens
+                entry.control = entry.token_id in hidden_tokens
         if event.finish:
             delta.finish_reason, delta.stop_string = _FINISH_REASONS[event.finish], event.stop_string
     elif isinstance(event, Echo):

@@ -50,7 +50,7 @@ class InferenceService:
 
     @reports_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        special = requests.read_add_special_tokens(request)
         async with self._using("Tokenize", request, context) as (model, _, _):
             ids = await compute(request, lambda: model.tokenize(requests.read_text(request), special))
         return pb.TokenizeResponse(token_ids=ids)
@@ -115,7 +115,7 @@ class InferenceService:
                     place.leave()
                     call.note(events)
                     for event in events:
-                        await write(responses.stream_event(event, model.tokenizer))
+                        await write(responses.stream_event(event, model.tokenizer, job.hidden_tokens))
 
     @asynccontextmanager
     async def _using(self, name: str, request: Any, context: Context) -> AsyncIterator[tuple[ServedModel, Call, Place]]:

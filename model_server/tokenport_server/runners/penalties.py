@@ -1,5 +1,7 @@
 """Logit bias, and the repetition, presence and frequency penalties."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -21,30 +23,39 @@ def has_penalties(sampling: Sampling) -> bool:
 
 
 class Penalties:
-    """One sequence's table, with a line for each token whose logit changes. It reads each token once."""
+    """One sequence's table, with a line for each token whose logit changes. It follows the window's two ends."""
 
     def __init__(self, sampling: Sampling, width: int) -> None:
         self._sampling = sampling
         self._scale = min(max(sampling.repetition_penalty, 1e-30), 1e30)  # keeps float32 logits finite
         self._table = np.empty((64, 4), np.float32)  # float32 holds ids up to 2**24 exactly
         self._lines: dict[int, int] = {}  # by token
-        self._counts: dict[int, int] = {}  # in the answer, by token
-        self._read = 0
+        self._in_prompt: Counter[int] = Counter()
+        self._in_answer: Counter[int] = Counter()
+        self._start = self._end = 0  # of the tokens that are counted
         for token, bias in sampling.logit_bias.items():
             if token < width:
                 self._line(token)[_BIAS] = bias
 
     def table(self, sequence: Sequence) -> NDArray[np.float32]:
         """Take in the sequence's new tokens, and return the lines."""
-        sampling, prompt = self._sampling, sequence.request.prompt
-        if self._read < len(prompt):
-            self._read = len(prompt)
-            for token in set(prompt) if self._scale != 1 else ():
-                self._line(token)[_SCALE] = self._scale
-        for token in sequence.tokens[self._read :]:
-            count = self._counts[token] = self._counts.get(token, 0) + 1
-            self._line(token)[_SCALE:] = self._scale, sampling.presence_penalty + count * sampling.frequency_penalty
-        self._read = len(sequence.tokens)
+        sampling, tokens, prompt_size = self._sampling, sequence.tokens, len(sequence.request.prompt)
+        start = 0 if sampling.penalty_window < 0 else max(len(tokens) - sampling.penalty_window, 0)
+        if self._scale == 1:  # only that penalty counts the prompt
+            start = max(start, prompt_size)
+        left, entered = range(self._start, min(start, self._end)), range(max(start, self._end), len(tokens))
+        changed = set()
+        for positions, step in (left, -1), (entered, 1):
+            for at in positions:
+                (self._in_prompt if at < prompt_size else self._in_answer)[tokens[at]] += step
+                changed.add(tokens[at])
+        for token in changed:
+            count = self._in_answer[token]
+            self._line(token)[_SCALE:] = (
+                self._scale if count or self._in_prompt[token] else 1,
+                sampling.presence_penalty + count * sampling.frequency_penalty if count else 0,
+            )
+        self._start, self._end = start, len(tokens)
         return self._table[: len(self._lines)]
 
     def _line(self, token: int) -> NDArray[np.float32]:

@@ -139,6 +139,8 @@ class Sampler:
                 tables[row] = self._penalties[sequence].table(sequence)
             if request.min_tokens and sequence.made < request.min_tokens and row not in masks:
                 too_early += (row * width + token for token in request.stop_tokens if token < width)
+            if sampling.never_first and not sequence.made:
+                too_early += (row * width + token for token in sampling.never_first if token < width)
 
         if tables:
             apply_penalties(logits, tables)

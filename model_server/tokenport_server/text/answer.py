@@ -64,13 +64,14 @@ class ChoiceText:
     """One choice's text. It depends only on the ids fed so far, so feeding them again rebuilds it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, min_tokens: int, parts: Parts
+        self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, request: Request, parts: Parts
     ) -> None:
         self.parts = parts
         self._tokenizer = tokenizer
         self._detokenizer = detokenizer
         self._stops = stops
-        self._tokens_owed = min_tokens
+        self._tokens_owed = request.min_tokens
+        self._hidden = tokenizer.control_tokens if request.skip_special_tokens else frozenset()
 
     @property
     def stop_string(self) -> str | None:
@@ -81,7 +82,7 @@ class ChoiceText:
         self._tokens_owed -= 1
         may_stop = self._tokens_owed <= 0
         markup = self.parts.markup.get(token)
-        if not is_stop_token and (markup or token not in self._tokenizer.control_tokens):
+        if not is_stop_token and (markup or token not in self._hidden):
             text = self._detokenizer.flush() + markup if markup else self._detokenizer.feed(token)
             text = self._stops.feed(self.parts.feed(text), may_stop=may_stop)
             return text + self._stops.flush() if self.parts.calling else text  # no stop string spans a call
@@ -125,7 +126,7 @@ class Answer:
                 tokenizer,
                 Detokenizer(tokenizer, new_turn, pending),
                 StopMatcher(request.stop + end_strings),
-                request.min_tokens,
+                request,
                 Parts(self._shape),
             )
             for index in range(request.n)

@@ -13,7 +13,7 @@ from tokenport_server.backends.contract import EncodingBackend
 from tokenport_server.engine.encoding import EncodeRequest, Input
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.files.recipe import Recipe
-from tokenport_server.text.framing import Frame, TemplateFrame
+from tokenport_server.text.framing import Frame, TemplateFrame, TextReader
 from tokenport_server.text.model import MOST_CHARACTERS, Job, ServedModel
 from tokenport_server.text.request import Chat, Request
 
@@ -30,6 +30,10 @@ class ServedEncoder(ServedModel):
 
     backend: EncodingBackend
     recipe: Recipe
+
+    @cached_property
+    def _reader(self) -> TextReader:
+        return TextReader(self.tokenizer)
 
     @cached_property
     def _frame(self) -> Frame:
@@ -53,30 +57,33 @@ class ServedEncoder(ServedModel):
     def prepare(self, request: Request) -> Job:
         raise wrong_kind(self, "generation")
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """With special tokens, these are the tokens that Embed reads."""
         if isinstance(prompt, Chat):
             raise wrong_kind(self, "generation")
         text = self._bounded(prompt, "prompt", truncate=False)
-        return self._single(text, truncate=False).tokens if add_special_tokens else self.tokenizer.encode(text)
+        return self._reader.read(text) if add_special_tokens is False else self._single(text, truncate=False).tokens
 
-    def read_texts(self, texts: Sequence[str], truncate: bool) -> EncodeRequest:
+    def read_texts(self, texts: Sequence[str], truncate: bool, parse_special: bool = False) -> EncodeRequest:
+        if parse_special and self.recipe.templated:
+            message = "parse_special does not go with a model that reads texts through its chat template."
+            raise RequestError(message, "parse_special", Reason.UNSUPPORTED)
         inputs = []
         for index, text in enumerate(texts):
             field = f"inputs[{index}]"
-            framed = self._single(self._bounded(text, field, truncate), truncate)
+            framed = self._single(self._bounded(text, field, truncate), truncate, parse_special)
             framed.pooled_from = self._pooled_from
             inputs.append(self._checked(framed, field, field))
         return EncodeRequest(inputs)
 
     def read_pairs(self, query: str, documents: Sequence[str], truncate: bool) -> EncodeRequest:
         frame, inputs = self._pair_frame, []
-        first = self.tokenizer.encode(self.recipe.prompt + self._bounded(query, "query", truncate))
+        first = self._reader.read(self._bounded(query, "query", truncate), self.recipe.prompt)
         if not truncate:
             self._checked(frame.around([first, []]), "query", "query")
         for index, document in enumerate(documents):
             field = f"documents[{index}]"
-            pair = [first, self.tokenizer.encode(self._bounded(document, field, truncate))]
+            pair = [first, self._reader.read(self._bounded(document, field, truncate))]
             framed = frame.around(frame.cut(pair, self.info.context_length) if truncate else pair)
             framed.pooled_from = self._pooled_from
             inputs.append(self._checked(framed, field, f"{field} with the query"))
@@ -99,12 +106,14 @@ class ServedEncoder(ServedModel):
             return kept / np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
         return kept
 
-    def _single(self, text: str, truncate: bool) -> Input:
+    def _single(self, text: str, truncate: bool, parse_special: bool = False) -> Input:
         limit = self.info.context_length if truncate else sys.maxsize
         if self.recipe.templated:
             tokens = self._template_frame.cut(self._template_frame.around(text), limit)
             return Input(tokens, [0] * len(tokens))
-        return self._frame.around(self._frame.cut([self.tokenizer.encode(self.recipe.prompt + text)], limit))
+        prompt = self.recipe.prompt
+        tokens = self.tokenizer.encode(prompt + text) if parse_special else self._reader.read(text, prompt)
+        return self._frame.around(self._frame.cut([tokens], limit))
 
     def _bounded(self, text: str, field: str, truncate: bool) -> str:
         if len(text) > MOST_CHARACTERS and not truncate:

@@ -1,10 +1,38 @@
-"""The special tokens around a text or a pair of texts, and what is cut to fit them."""
+"""The tokens of a text or a pair of texts, the special tokens around them, and what is cut to fit those."""
 
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
+import tokenizers
+
 from tokenport_server.engine.encoding import Input
 from tokenport_server.text.tokenizer import Tokenizer
+
+
+class TextReader:
+    """Tokenizes a caller's text after the checkpoint's prompt. Only in the prompt do control tokens count as such."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._controls = tokenizer.control_tokens - {tokenizer.pretrained.unk_token_id}
+        core = tokenizer.pretrained.backend_tokenizer
+        self._plain = tokenizers.Tokenizer(core.model)  # the vocabulary is shared, not copied
+        self._plain.normalizer, self._plain.pre_tokenizer = core.normalizer, core.pre_tokenizer
+        self._plain.add_tokens([entry for _, entry in sorted(core.get_added_tokens_decoder().items())])
+        self._plain.encode_special_tokens = True
+
+    def read(self, text: str, prompt: str = "") -> list[int]:
+        markers = self._tokenizer.markers.values() if prompt else ()
+        end = max((prompt.rindex(marker) + len(marker) for marker in markers if marker in prompt), default=0)
+        ids = self._plain.encode_batch_fast([prompt[end:] + text], add_special_tokens=False)[0].ids
+        if not self._controls.isdisjoint(ids):
+            ids = [piece for token in ids for piece in (self._spelled(token) if token in self._controls else [token])]
+        return self._tokenizer.encode(prompt[:end]) + ids if end else ids
+
+    def _spelled(self, token: int) -> list[int]:
+        """A Unigram vocabulary, such as XLM-R's, also holds its control tokens as ordinary pieces."""
+        name = self._plain.id_to_token(token)
+        return [piece.id for part in (name[:1], name[1:]) for piece in self._plain.model.tokenize(part)]
 
 
 class Frame:

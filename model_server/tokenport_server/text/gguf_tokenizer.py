@@ -29,6 +29,8 @@ def load_gguf_tokenizer(file: GgufFile) -> Tokenizer:
         raise
     except Exception as error:  # the Rust library raises a bare Exception
         raise StartupError(f"The tokenizer in {file.path} is damaged: {' '.join(str(error).split())}") from error
+    if metadata.get(_KEY + "normalizer.nfc") and core.normalizer is None:
+        core.normalizer = normalizers.NFC()
     core.add_tokens(_added_tokens(file, names))
 
     ids = {role: metadata.get(f"{_KEY}{key}_token_id", -1) for role, key in _ROLES.items()}
@@ -37,9 +39,7 @@ def load_gguf_tokenizer(file: GgufFile) -> Tokenizer:
     if "bos_token" in roles and metadata.get(_KEY + "add_bos_token", adds_bos):
         bos = {"id": "BOS", "ids": [ids["bos_token"]], "tokens": [roles["bos_token"]]}
         pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[bos])
-    if default := metadata.get("tokenizer.chat_template"):
-        for_tools = metadata.get("tokenizer.chat_template.tool_use")
-        pretrained.chat_template = {"default": default, "tool_use": for_tools} if for_tools else default
+    pretrained.chat_template = file.templates or None
     return Tokenizer(pretrained)
 
 
@@ -47,13 +47,18 @@ def _build(file: GgufFile, vocabulary: dict[str, int]) -> tuple[tokenizers.Token
     """Also whether such a tokenizer begins with BOS, for a file that does not say."""
     kind, metadata = file.require(_KEY + "model"), file.metadata
     if kind == "llama":
-        merges = _merges_by_score(vocabulary, metadata.get(_KEY + "scores") or [0] * len(vocabulary))
+        merges = _merges_by_score(vocabulary, file.require(_KEY + "scores"))
         return _sentencepiece(vocabulary, merges, metadata.get(_KEY + "add_space_prefix", True)), True
     if kind == "gemma4":
         core = _sentencepiece(vocabulary, _listed_merges(file), adds_space=False)
         core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
         return core, True
-    name = metadata.get(_KEY + "pre") or "default"
+    name = metadata.get(_KEY + "pre")
+    if kind == "gpt2" and not name:
+        raise StartupError(
+            f"{file.path} has no {_KEY}pre, which says how its text is cut into words, so its tokens would be wrong. "
+            "Convert the model again with a current llama.cpp, or serve its transformers checkpoint."
+        )
     if kind != "gpt2" or name not in SPLITS:
         raise StartupError(
             f"{file.path} has the tokenizer {name if kind == 'gpt2' else kind!r}, which is not supported. "

@@ -35,11 +35,12 @@ class Infill:
                 return cls(tokenizer, tuple(ids[part] if part in markers else part for part in layout), ends)
         return None
 
-    def encode(self, prefix: str, suffix: str) -> list[int]:
+    def encode(self, prefix: str, suffix: str, with_bos: bool = True) -> list[int]:
         """Both come from a file, so control tokens in them stay text."""
         texts = {_PREFIX: self.tokenizer.encode_text(prefix), _SUFFIX: self.tokenizer.encode_text(suffix, True)}
         parts = ([part] if isinstance(part, int) else texts[part] for part in self.layout)
-        return self.tokenizer.with_bos([token for part in parts for token in part])
+        ids = [token for part in parts for token in part]
+        return self.tokenizer.with_bos(ids) if with_bos else ids
 
     def is_asked_by(self, prompt: list[int]) -> bool:
         """Some editors write the markup themselves."""

@@ -16,11 +16,11 @@ from tokenport_server.text.lark import Grammar
 from tokenport_server.text.parts import Shape
 from tokenport_server.text.request import Chat, Prompt, Request
 from tokenport_server.text.resume import Resume
+from tokenport_server.text.settings import with_defaults
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
 from tokenport_server.text.trial import Trials
 
-_RAW_PROMPT_MAX_TOKENS = 256
 # In one text: tokenizing takes about a hundred times its size in memory.
 MOST_CHARACTERS = 2_000_000
 
@@ -33,6 +33,7 @@ class Job:
     tokens: TokenRequest
     answer: Answer
     grammar: Grammar | None  # yet to be tried
+    hidden_tokens: frozenset[int]  # the control tokens that the answer's text leaves out
 
 
 class Generation:
@@ -68,7 +69,7 @@ class ServedModel:
     tokenizer: Tokenizer
     template: ChatTemplate
     end_tokens: frozenset[int]
-    defaults: Mapping[str, float]
+    defaults: Mapping[str, Any]  # from `generation_defaults`
     fingerprint: str
     adapter: str = ""  # the digest of its LoRA, where it shares its backend with a parent
     created: int = field(default_factory=lambda: int(time.time()))
@@ -93,11 +94,10 @@ class ServedModel:
         resume = request.resume
         prompt = self._resumed_prompt(resume) if resume else self._prompt_ids(request)
 
-        settings: dict[str, Any] = {**self.defaults, **request.settings}
+        request = with_defaults(request, self.defaults, len(prompt), self.info.context_length)
+        settings: dict[str, Any] = dict(request.settings)
+        max_tokens = settings.pop("max_tokens")
         is_chat = isinstance(request.prompt, Chat)
-        room = self.info.context_length - len(prompt)
-        max_tokens = settings.pop("max_tokens", room if is_chat else _RAW_PROMPT_MAX_TOKENS)
-        max_tokens = min(max(max_tokens, request.min_tokens), room)
         if not 0 < settings.get("top_k", 0) < self.vocab_size:
             settings["top_k"] = 0
         shape = self._shape(request, prompt)
@@ -111,7 +111,7 @@ class ServedModel:
         tokens = TokenRequest(
             prompt=prompt,
             max_tokens=max_tokens,
-            min_tokens=min(request.min_tokens, max_tokens),
+            min_tokens=request.min_tokens,
             sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
             choices=resume.open_choices() if resume else {index: [] for index in range(request.n)},
             stop_tokens=stop_tokens,
@@ -124,12 +124,15 @@ class ServedModel:
             json_schema=shape.bare_schema,
             thought_budget=shape.budget(request.thinking_budget, self.tokenizer),
         )
-        end_strings = self.template.end_strings if is_chat and not (request.ignore_eos or shape.form) else ()
-        answer = Answer(request, prompt, self.tokenizer, end_strings, shape)
+        end_strings = (*self.defaults.get("stop_strings", ()), *(self.template.end_strings if is_chat else ()))
+        answer = Answer(request, prompt, self.tokenizer, () if request.ignore_eos or shape.form else end_strings, shape)
         if resume:
             resume.check_request(request.echo, max_tokens)
             answer.replay(resume, tokens.stop_tokens)
-        return Job(request, tokens, answer, grammar)
+        controls = self.tokenizer.control_tokens
+        return Job(
+            request, tokens, answer, grammar, controls if request.skip_special_tokens else controls & stop_tokens
+        )
 
     async def try_grammar(self, job: Job) -> None:
         """Refuse a job whose grammar the engine could not compile."""
@@ -139,13 +142,14 @@ class ServedModel:
     def generate(self, job: Job) -> Generation:
         return Generation(job.answer, self.backend.generate(job.tokens))
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
+        """By default a text gets BOS, and a chat has only what its template writes."""
         limit = max(MOST_CHARACTERS, self.info.context_length * self.tokenizer.longest_piece)
         if (size := _characters(prompt) + _optional_characters(prompt)) > limit:
             raise RequestError(f"The text has {size:,} characters; the limit is {limit:,}.", _field(prompt))
-        if isinstance(prompt, Chat):
-            return self.template.encode(prompt)
-        ids = self.tokenizer.encode(prompt)
+        ids = self.template.encode(prompt) if isinstance(prompt, Chat) else self.tokenizer.encode(prompt)
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)
         return self.tokenizer.with_bos(ids) if add_special_tokens else ids
 
     def detokenize(self, ids: list[int]) -> str:
@@ -181,9 +185,9 @@ class ServedModel:
         elif request.suffix and isinstance(prompt, str):
             if self._infill is None:
                 raise RequestError("suffix needs a model with fill-in-the-middle tokens.", "suffix", Reason.UNSUPPORTED)
-            ids = self._infill.encode(prompt, request.suffix)
+            ids = self._infill.encode(prompt, request.suffix, with_bos=request.add_special_tokens is not False)
         else:
-            ids = self.tokenize(prompt)
+            ids = self.tokenize(prompt, request.add_special_tokens)
         if len(ids) > context:
             raise _too_long(f"The prompt has {len(ids):,} tokens; this model takes {context:,}.", prompt)
         if len(ids) == context and not request.echo:

@@ -52,6 +52,8 @@ class Request:
     logprobs: int | None = None
     echo: bool = False
     suffix: str = ""  # with a prompt of text
+    add_special_tokens: bool | None = None  # by default, only to a prompt of text
+    skip_special_tokens: bool = True
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
     resume: Resume | None = None

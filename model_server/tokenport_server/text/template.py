@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -18,7 +18,7 @@ from tokenport_server.text.tools.general import RESULT_TAGS, as_plain_turns
 from tokenport_server.text.tools.offer import Tool
 from tokenport_server.text.tools.table import detect_style
 
-# For a model that has no template.
+# For a model that has no template. What it renders begins as any text does, with BOS if the tokenizer adds one.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
@@ -34,16 +34,24 @@ _FOLLOW_UP = Message("user", "Probe3")
 class ChatTemplate:
     """Templates are untrusted code, so all rendering is left to transformers' sandbox."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, tool_format: str | None = None) -> None:
-        self.source = source
+    def __init__(self, sources: str | Mapping[str, str], tokenizer: Tokenizer, tool_format: str | None = None) -> None:
+        """Of templates by name, as some models have, "tool_use" renders a chat with tools and "default" any other."""
+        self.sources = {"default": sources} if isinstance(sources, str) else dict(sources)
+        if "default" not in self.sources:
+            raise StartupError(
+                f"The chat templates are named {', '.join(self.sources)}, and none is the default. "
+                "Choose one with --chat-template."
+            )
+        source = self.source = self.sources["default"]
+        self._tool_source = self.sources.get("tool_use", source)
         self._tokenizer = tokenizer
-        named = tokenizer.pretrained.chat_template  # some models keep a second template for tools
-        is_own = isinstance(named, dict) and source == tokenizer.chat_template
-        self._tool_source = named.get("tool_use", source) if is_own else source
-        self._no_tools: list[Any] | None = None
-        if not self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
-            self._no_tools = []  # a template that was made for tools may loop over them without asking
-        if _QUESTION.text not in self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
+        self._no_tools: list[Any] | None
+        # A template that was made for tools may loop over them without asking, and one for images over the content.
+        for in_parts, no_tools in product((False, True), (None, [])):
+            self._in_parts, self._no_tools = in_parts, no_tools
+            if _QUESTION.text in self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
+                break
+        else:
             raise StartupError(
                 "The chat template cannot render a plain user message. Give another with --chat-template."
             )
@@ -82,7 +90,7 @@ class ChatTemplate:
             except Exception as error:  # a template can raise anything
                 refusal = str(error).partition("\n")[0]
             else:
-                return self._tokenizer.with_bos(ids)
+                return self._tokenizer.with_bos(ids) if self.source == PLAIN_TEMPLATE else ids
         raise RequestError(f"The model's chat template refuses these messages: {refusal}", "chat.messages")
 
     def _attempts(self, chat: Chat) -> Iterator[tuple[Sequence[Message], Sequence[Tool]]]:
@@ -138,7 +146,7 @@ class ChatTemplate:
         calls = [{"id": c.id, "type": "function", "function": f} for c, f in zip(message.calls, functions, strict=True)]
         return {  # transformers leaves out the keys whose value is None
             "role": message.role,
-            "content": message.text,
+            "content": [{"type": "text", "text": message.text}] if self._in_parts else message.text,
             "name": message.name or None,
             "reasoning_content": message.reasoning or None,
             "tool_calls": calls or None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from tokenport_server.errors import StartupError
+from tokenport_server.files.templates import read_templates
 
 # transformers takes a second to import. That is left until a tokenizer loads, when the engine is already starting.
 if TYPE_CHECKING:
@@ -56,9 +57,14 @@ class Tokenizer:
         self.adds_space = self._join(plain).startswith(b" ") and not self._core.decode(plain).startswith(" ")
 
     @property
+    def templates(self) -> dict[str, str]:
+        """Its chat templates, by name."""
+        saved = self.pretrained.chat_template or {}
+        return {"default": saved} if isinstance(saved, str) else saved
+
+    @property
     def chat_template(self) -> str | None:
-        template = self.pretrained.chat_template
-        return template.get("default") if isinstance(template, dict) else template or None
+        return self.templates.get("default")
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Control tokens in it count as such."""
@@ -120,6 +126,7 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: b
         token = config.get(f"{role}_id")
         if getattr(pretrained, role) is None and isinstance(token, int) and token in pretrained.added_tokens_decoder:
             setattr(pretrained, role, pretrained.convert_ids_to_tokens(token))
+    pretrained.chat_template = read_templates(folder) or pretrained.chat_template
     return Tokenizer(pretrained)
 
 

@@ -1,5 +1,6 @@
 """llama-server's /completion route, as a source of token ids."""
 
+import math
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -162,6 +163,8 @@ class Completions:
         """It sets all that samples, since a running server has defaults of its own."""
         request, sampling = self._request, self._request.sampling
         digest = blake2b(f"{sampling.seed} {self._choice} {len(made)} {salt}".encode(), digest_size=4).digest()
+        longest = len(request.prompt) + request.max_tokens
+        window = longest if sampling.penalty_window < 0 else min(sampling.penalty_window, longest)
         return {
             "prompt": [*request.prompt, *made],
             "n_predict": count,
@@ -172,13 +175,13 @@ class Completions:
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
             "repeat_penalty": sampling.repetition_penalty,
-            "repeat_last_n": 0 if sampling.repetition_penalty == 1 else len(request.prompt) + request.max_tokens,
+            "repeat_last_n": 0 if sampling.repetition_penalty == 1 else window,
             "presence_penalty": 0,
             "frequency_penalty": 0,
             "dynatemp_range": 0,
             "mirostat": 0,
             "ignore_eos": False,
-            "logit_bias": list(bias.items()),
+            "logit_bias": [(token, False if value == -math.inf else value) for token, value in bias.items()],
             "n_probs": 0 if request.logprobs is None else max(request.logprobs, 1),
             # It has one cache for all callers, so a salted prompt is read afresh the first time.
             "cache_prompt": not request.cache_salt or self.cached_tokens is not None,

@@ -20,7 +20,7 @@ from tokenport_server.fallback.quantized.experts import (
     sort_experts,
 )
 from tokenport_server.fallback.quantized.linear import DeferredLinear, QuantizedLinear
-from tokenport_server.files.locating import read_settings, weight_files
+from tokenport_server.files.locating import stored_weights
 from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.weights.quantized.quantization import Quantization, Saved
 from tokenport_server.weights.quantized.table import round_head
@@ -141,11 +141,9 @@ def _mixtures(model: nn.Module) -> list[tuple[str, Any]]:
 
 def _read_modules(folder: Path) -> dict[str, dict[str, Tensor]]:
     """The tensors are views of their files, so they take no memory of their own."""
-    names = weight_files(file.name for file in folder.iterdir())
+    names = stored_weights(folder)
     if not names:
         raise FileNotFoundError("it has no file of weights")
-    if shards := read_settings(folder / "model.safetensors.index.json").get("weight_map"):
-        names = names if names == ["model.safetensors"] else sorted(set(shards.values()))
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name in names:
         for key, tensor in load_state_dict(str(folder / name)).items():
