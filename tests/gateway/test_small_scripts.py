@@ -35,9 +35,9 @@ def test_a_chat_that_fails_midway_does_not_look_whole(api, backend):
 def test_chat_refusals_name_its_own_fields(api, backend):
     assert api.post("/chat").refusal == (400, "invalid_value", "input")
     assert api.post("/chat", input="a", n=2).refusal == (400, "unsupported", "n")
-    for field, param in (("prompt", "input"), ("max_tokens", "max_new_tokens")):
-        backend.refuse = lambda _, field=field: Failure(field=field)
-        assert api.post("/chat", input="", max_new_tokens=0).refusal == (400, "invalid_value", param)
+    assert api.post("/chat", input="a", max_new_tokens=0).refusal == (400, "invalid_value", "max_new_tokens")
+    backend.refuse = lambda _: Failure(field="prompt")
+    assert api.post("/chat", input="").refusal == (400, "invalid_value", "input")
 
 
 def test_shutdown_is_off_without_an_admin_key(api):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -28,7 +28,13 @@ class Body(msgspec.Struct, kw_only=True):
     # A request that works, for /docs.
     example: ClassVar[JsonObject] = {}
     # Fields that would change the answer and that we cannot honour, with the values at which they change nothing.
-    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # One that the body declares is honoured, so bodies can share a table.
+    refused: ClassVar[Mapping[str, Container[object]]] = {}
+
+    @classmethod
+    def gather(cls, data: JsonObject) -> JsonObject:
+        """The body's fields, at the top level."""
+        return data
 
     def params(self) -> Mapping[str, str]:
         """Patterns of paths into the protobuf request, and what this body calls them. The first match counts."""
@@ -56,8 +62,9 @@ def parse(raw: bytes, kind: type[B], limits: HttpLimits) -> B:
     if not isinstance(data, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     _check_values(data, ())
+    data = kind.gather(data)
     for name, harmless in kind.refused.items():
-        if data.get(name) is not None and data[name] not in harmless:
+        if data.get(name) is not None and data[name] not in harmless and name not in kind.__struct_fields__:
             raise unsupported(name, "this is not supported, and ignoring it would change the answer.")
     data |= {name: int(value) for name, value in data.items() if _is_whole(value)}
     try:

@@ -1,8 +1,7 @@
 """/chat: a raw prompt in, and a stream of plain text out, for scripts that parse nothing."""
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_gateway.core.body import Int32
-from tokenport_gateway.core.errors import ApiError
+from tokenport_gateway.core.errors import ApiError, unsupported
 from tokenport_gateway.core.relay import Encoder, Streamed
 from tokenport_gateway.core.routes import Context
 from tokenport_gateway.openai.shared import ChoicesBody
@@ -10,21 +9,18 @@ from tokenport_gateway.openai.shared import ChoicesBody
 
 class PlainChatBody(ChoicesBody, kw_only=True):
     input: str
-    max_new_tokens: Int32 | None = None
 
     example = {"input": "The capital of France is", "temperature": 0.7, "max_new_tokens": 16}
-    refused = {**ChoicesBody.refused, "n": (1,)}
 
     def params(self) -> dict[str, str]:
-        limit = {} if self.max_new_tokens is None else {"max_tokens": "max_new_tokens"}
-        return super().params() | {"prompt": "input"} | limit
+        return super().params() | {"prompt": "input"}
 
 
 async def answer(body: PlainChatBody, context: Context) -> Streamed:
     """Continue a raw prompt, as a stream of plain text."""
+    if body.choice_count not in (None, 1):
+        raise unsupported(body.param("n"), "a stream of plain text holds one choice.")
     request = await context.prepare(lambda: body.request(prompt=body.input, request_id=context.request_id))
-    if body.max_new_tokens is not None:
-        request.max_tokens = body.max_new_tokens
     return Streamed([request], _PlainText())
 
 

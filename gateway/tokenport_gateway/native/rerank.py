@@ -4,6 +4,7 @@ import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Body, Int32, JsonObject
+from tokenport_gateway.core.refusals import ENCODING_FIELDS
 from tokenport_gateway.core.routes import Context
 
 
@@ -19,7 +20,7 @@ class RerankBody(Body, kw_only=True):
     truncate: bool | None = None
 
     example = {"query": "Where is Oslo?", "documents": ["Lima is in Peru.", "Oslo is in Norway."]}
-    refused = {"truncate_prompt_tokens": ()}
+    refused = ENCODING_FIELDS
 
 
 async def rerank(body: RerankBody, context: Context) -> JsonObject:

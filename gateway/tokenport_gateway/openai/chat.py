@@ -1,5 +1,7 @@
 """/v1/chat/completions."""
 
+import msgspec
+
 from tokenport._results import FINISH_REASONS
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Int32, JsonObject
@@ -12,6 +14,10 @@ from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message
 from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
 
 
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
 class ChatBody(ChoicesBody, kw_only=True):
     messages: str | list[Message]
     logprobs: bool | None = None
@@ -22,17 +28,16 @@ class ChatBody(ChoicesBody, kw_only=True):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: JsonObject | None = None
-    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
 
     example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
     refused = {
         **ChoicesBody.refused,
         "audio": (),
-        "documents": ([],),
-        "echo": (False,),
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": ([], ["text"]),
+        "raw": (False,),
         "web_search_options": (),
     }
 
@@ -62,7 +67,9 @@ def _generation(body: ChatBody, scored: bool, request_id: str) -> pb.GenerateReq
         body.tools,
         parallel_tool_calls=body.parallel_tool_calls,
         continue_final_message=body.continue_final_message,
-        chat_template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
+        chat_template_kwargs=template_variables(
+            body.chat_template_kwargs, body.reasoning.effort if body.reasoning else None
+        ),
     )
     if body.tool_choice:
         choose_tools(chat, body.tool_choice)

@@ -32,7 +32,7 @@ async def answer(body: CompletionBody, context: Context) -> JsonObject | Streame
     logprobs = None if body.logprobs is False else 0 if body.logprobs is True else body.logprobs
     shared = await context.prepare(lambda: body.request(suffix=body.suffix, echo=body.echo, logprobs=logprobs))
     requests = await context.compute(lambda: _fan_out(shared, _prompts(body.prompt), context))
-    reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.n or 1, scored=logprobs is not None)
+    reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.choice_count or 1, scored=logprobs is not None)
     if body.stream:
         return Streamed(requests, _Chunks(reply_id, body, choices))
     responses: list[pb.GenerateResponse] = await all_of([context.pool.generate(each) for each in requests])

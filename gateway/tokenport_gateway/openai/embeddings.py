@@ -8,6 +8,7 @@ from typing import Literal
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Body, Int32, JsonObject
 from tokenport_gateway.core.errors import unsupported
+from tokenport_gateway.core.refusals import ENCODING_FIELDS
 from tokenport_gateway.core.routes import Context
 
 
@@ -16,9 +17,10 @@ class EmbeddingBody(Body, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Int32 | None = None
     truncate: bool | None = None
+    parse_special: bool | None = None
 
     example = {"input": ["The harbour opens at dawn."]}
-    refused = {"truncate_prompt_tokens": ()}
+    refused = ENCODING_FIELDS
 
     def params(self) -> dict[str, str]:
         return {r"inputs(.*)": r"input\1"}
@@ -33,7 +35,11 @@ async def embed(body: EmbeddingBody, context: Context) -> JsonObject:
         raise unsupported("input", f"token ids are refused, since clients make them with another tokenizer. {advice}")
     request = await context.prepare(
         lambda: pb.EmbedRequest(
-            model=body.model, inputs=texts, dimensions=body.dimensions, truncate=bool(body.truncate)
+            model=body.model,
+            inputs=texts,
+            dimensions=body.dimensions,
+            truncate=bool(body.truncate),
+            parse_special=bool(body.parse_special),
         )
     )
     response = await context.pool.call("Embed", request)

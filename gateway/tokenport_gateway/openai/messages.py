@@ -49,6 +49,7 @@ class Message(msgspec.Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking: str | None = None  # Ollama's name for it
     refusal: str | None = None
     audio: Any = None
     images: Any = None
@@ -111,7 +112,7 @@ def _message(message: Message, path: str) -> pb.Message:
         name=message.name,
         tool_calls=[_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id,
-        reasoning=message.reasoning_content or message.reasoning,
+        reasoning=message.reasoning_content or message.reasoning or message.thinking,
     )
 
 

@@ -23,20 +23,21 @@ class StreamOptions(msgspec.Struct):
 
 
 class ChoicesBody(SamplingBody, kw_only=True):
-    max_tokens: Int32 | None = None
     max_completion_tokens: Int32 | None = None
     n: Int32 | None = None
+    n_cmpl: Int32 | None = None  # llama.cpp's name for `n`
     best_of: Int32 | None = None
-    stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
 
+    @property
+    def choice_count(self) -> int | None:
+        return self.n if self.n_cmpl is None else self.n_cmpl
+
     def request(self, **fields: Any) -> pb.GenerateRequest:
-        if self.best_of is not None and self.best_of > max(self.n or 1, 1):
+        if self.best_of is not None and self.best_of > max(self.choice_count or 1, 1):
             raise unsupported("best_of", "it cannot be more than n. Ask for more choices, and pick by their logprobs.")
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return super().request(max_tokens=limit, n=self.n, stop=[stop for stop in stops if stop], **fields)
+        return super().request(max_tokens=self.max_completion_tokens, n=self.choice_count, **fields)
 
     def formats(self) -> dict[str, pb.OutputFormat]:
         formats, asked = super().formats(), self.response_format
@@ -54,7 +55,7 @@ class ChoicesBody(SamplingBody, kw_only=True):
 
     def params(self) -> dict[str, str]:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return super().params() | {"max_tokens": limit}
+        return super().params() | {"max_tokens": limit, "n": "n" if self.n_cmpl is None else "n_cmpl"}
 
 
 def envelope(reply_id: str, kind: str, accepted: pb.Accepted) -> JsonObject:
