@@ -98,10 +98,8 @@ def _named_file(text: str) -> str:
     return os.path.expanduser(text)
 
 
-class Guard(click.ParamType):
+class Guard(click.types.StringParamType):
     """A value that keeps callers out. An empty one is refused: it is a secret that was not filled in."""
-
-    name = "text"
 
     def __init__(self, read: Callable[[str], str]) -> None:
         self._read = read
