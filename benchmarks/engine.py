@@ -19,7 +19,7 @@ from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import locate
-from tokenport_server.options import EngineInfo, EngineOptions, Rounding, Way
+from tokenport_server.options import EngineInfo, EngineOptions, Rounding, RunnerName
 from tokenport_server.startup.start import start_runner
 
 
@@ -73,7 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device")
     parser.add_argument("--dtype")
     parser.add_argument("--quantize", choices=get_args(Rounding))
-    parser.add_argument("--runner", choices=get_args(Way))
+    parser.add_argument("--runner", choices=get_args(RunnerName))
     parser.add_argument("--context-length", type=positive)
     parser.add_argument("--step-tokens", type=positive)
     parser.add_argument("--threads", type=positive)

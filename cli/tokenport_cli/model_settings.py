@@ -7,7 +7,7 @@ import click
 
 from tokenport_cli.flags import option, parameters, section, stacked
 from tokenport_cli.values import COUNT, TIMEOUT, byte_size, first_key, json_object
-from tokenport_server.options import EngineName, EngineOptions, Rounding, Way
+from tokenport_server.options import EngineName, EngineOptions, Rounding, RunnerName
 
 if TYPE_CHECKING:
     from tokenport_server.catalog.load_model import ModelOptions
@@ -48,7 +48,7 @@ _running_flags = section(
     option("--threads", type=COUNT, help="CPU threads for the model.", show_default="one for each core"),
     option(
         "--runner",
-        type=click.Choice(get_args(Way)),
+        type=click.Choice(get_args(RunnerName)),
         help="The first way to try running the model.",
         show_default="the fastest that is right",
     ),

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Way = Literal["fused", "paged", "per-sequence"]
+RunnerName = Literal["fused", "paged", "per-sequence"]
 EngineName = Literal["tokenport", "llama.cpp"]
 Rounding = Literal["q8", "q4", "nf4", "fp4", "int8", "fp8"]
 
@@ -25,8 +25,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     threads: int | None = None
     step_timeout: float = 60.0  # the most seconds for one step
     tensor_parallel: int = 1  # ranks
-    runner: Way | None = None  # the first way to try; a model may still fall back from it
-    attn_implementation: str | None = None  # one of transformers'; it selects the per-sequence way
+    runner: RunnerName | None = None  # the first to try; a model may still fall back from it
+    attn_implementation: str | None = None  # one of transformers'; it selects the per-sequence runner
     device_map: Literal["auto"] | None = None  # so does this
     trust_remote_code: bool = False
     random_weights: bool = False

@@ -13,7 +13,7 @@ from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.quantized import quantize
 from tokenport_server.options import EngineOptions
-from tokenport_server.startup.opening import open_checkpoint
+from tokenport_server.startup.loading import open_checkpoint
 
 _KINDS = {
     "lora": (lora(), "fused"),

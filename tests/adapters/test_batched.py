@@ -16,7 +16,7 @@ from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder
-from tokenport_server.startup import choosing as ways
+from tokenport_server.startup import loaded
 
 _CONFIGS = [
     {},
@@ -38,15 +38,15 @@ def fused(base):
     return start(base.folder)
 
 
-def _on_torch(weights, *_):
+def _on_torch(description, reader, *_):
     kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
-    return GraphedDecoder(DeviceDecoder(weights, kernels), lambda: lambda step: step)
+    return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
 
 
 @pytest.mark.parametrize("way", ["fused", "fused on torch", "paged", "per-sequence"])
 def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, four, way, monkeypatch):
     if way == "fused on torch":  # as on a GPU, where a step with adapters must not replay a graph
-        monkeypatch.setattr(ways, "make_decoder", _on_torch)
+        monkeypatch.setattr(loaded, "make_form", _on_torch)
     started = start(base.folder, runner=way.split()[0], step_tokens=48)
     assert started.info.runner == way.split()[0]
     digests = ["", *map(started.adapters.load, four.folders)]

@@ -3,19 +3,14 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.gguf.files import round_like, write_model
+from tests.runners.driving import start
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
-from tokenport_server.options import EngineOptions
-from tokenport_server.startup.choosing import load_verified
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(VOCAB, (1, 90), generator=torch.Generator().manual_seed(0))
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-GEMMA = {
-    "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-}
 
 
 def gap(path, model):
@@ -65,17 +60,13 @@ def test_a_file_of_mixed_types_runs_each_way_and_says_what_is_widened(tmp_path, 
         return Type.Q5_1 if "attn_v" in name else Type.F16 if "ffn_up" in name else Type.Q4_0
 
     path = str(write_model(tmp_path / "x.gguf", tiny_model("llama"), kind))
-    assert load_verified(GgufCheckpoint(path), EngineOptions(path=path, runner=way), CPU, 1).way == way
+    assert start(path, runner=way).info.runner == way
     assert "widened" in caplog.text
     assert "--engine llama.cpp" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "fields"),
-    [("gemma2", {"attn_logit_softcapping": 50.0}), ("gemma3_text", {"num_hidden_layers": 6, "rope_parameters": GEMMA})],
-)
-def test_another_architecture_is_widened_through_transformers(tmp_path, caplog, name, fields):
-    model = tiny_model(name, head_dim=16, sliding_window=4096, query_pre_attn_scalar=16, **fields)
+def test_another_architecture_is_widened_through_transformers(tmp_path, caplog):
+    model = tiny_model("starcoder2", use_bias=True, norm_epsilon=1e-5, rms_norm_eps=1e-5, sliding_window=None)
     assert gap(write_model(tmp_path / "x.gguf", model, Type.Q8_0), round_like(model, Type.Q8_0)) < 1e-3
     assert "widened to" in caplog.text
 

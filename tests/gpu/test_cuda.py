@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.decoder.cases import described
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import KernelChecks, TritonChecks, assert_close, plain_attention
 from tests.kernels.decoding import CHUNKED, FAMILIES, SHRINKING, assert_decodes_like_transformers
@@ -11,7 +12,6 @@ from tests.kernels.draws import DrawChecks
 from tests.tiny_models import tiny_model
 from tokenport_server.decoder.contract import Capacity
 from tokenport_server.decoder.device import DeviceDecoder
-from tokenport_server.decoder.extract import take_weights
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
@@ -64,7 +64,7 @@ def test_graphed_decoder_matches_transformers(kernels, name, steps):
 
 
 def test_steps_queue_up_with_no_wait_and_keep_their_own_inputs(kernels):
-    decoder = with_graphs(DeviceDecoder(take_weights(tiny_model("llama", dtype=torch.bfloat16).cuda()), kernels))
+    decoder = with_graphs(DeviceDecoder(*described(tiny_model("llama", dtype=torch.bfloat16), device="cuda"), kernels))
     tables, blocks = scattered_tables([40] * 3)
     batches = [pack([(0, 8)] * 3, tables, logit_rows=[7, 15, 23])]
     batches += [pack([(position, position + 1)] * 3, tables) for position in range(8, 40)]

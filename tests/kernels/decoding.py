@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from tests.decoder.cases import described
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import assert_close
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.decoder.contract import Capacity
-from tokenport_server.decoder.extract import take_weights
 
 FAMILIES = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
 
@@ -34,7 +34,7 @@ SHRINKING = [
 
 
 def assert_decodes_like_transformers(name, device, build, steps):
-    """Run `steps` on `build(weights)`, in a cache whose every block is in use."""
+    """Run `steps` on `build(description, reader)`, in a cache whose every block is in use."""
     model = tiny_model(name).to(device)
     ends = {sequence: end for runs, _ in steps for sequence, (_, end) in runs.items()}
     lengths = [ends[sequence] for sequence in sorted(ends)]
@@ -42,7 +42,7 @@ def assert_decodes_like_transformers(name, device, build, steps):
     expected = [model(torch.tensor(ids, device=device)[None]).logits[0] for ids in tokens]
     tables, blocks = scattered_tables(lengths)
     tables, blocks = [table - 1 for table in tables], blocks - 1
-    decoder = build(take_weights(model))
+    decoder = build(*described(model, device=device))
     decoder.allocate(Capacity(blocks, context_length=128, sequences=6, rows=256))
 
     for runs, logit_rows in steps:

@@ -43,4 +43,4 @@ class TestInterpreted(TritonChecks):
 
 def test_decoder_matches_transformers(monkeypatch):
     monkeypatch.setattr(triton.vector, "_PLAIN_SPAN", 128)
-    assert_decodes_like_transformers("qwen3", "cpu", lambda weights: DeviceDecoder(weights, triton), CHUNKED)
+    assert_decodes_like_transformers("qwen3", "cpu", lambda *model: DeviceDecoder(*model, triton), CHUNKED)

@@ -27,7 +27,7 @@ class TestReference(KernelChecks):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_decoder_matches_transformers(name):
-    assert_decodes_like_transformers(name, "cpu", lambda weights: DeviceDecoder(weights, reference), CHUNKED)
+    assert_decodes_like_transformers(name, "cpu", lambda *model: DeviceDecoder(*model, reference), CHUNKED)
 
 
 def test_decode_rows_share_calls_without_being_padded_to_the_longest(monkeypatch):

@@ -4,13 +4,17 @@ import random
 from itertools import chain, repeat
 
 import torch
+from msgspec.structs import replace
 
 from tests.tiny_models import VOCAB
+from tokenport_server.decoder.description import Rope, rewrite
+from tokenport_server.decoder.families.table import describe
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import TokenRequest, Vocabulary
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk
 from tokenport_server.options import EngineOptions
+from tokenport_server.startup import plan
 from tokenport_server.startup.start import start_runner
 
 
@@ -62,3 +66,17 @@ def own_logprobs(model, texts):
         return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
     return torch.cat([of(text) for text in texts])
+
+
+def describe_wrongly(monkeypatch, kind, **changes):
+    """From now on, these fields of each node of a kind are changed: to a value, or by a function of the right one."""
+
+    def change(node):
+        new = {name: to(getattr(node, name)) if callable(to) else to for name, to in changes.items()}
+        return replace(node, **new)
+
+    monkeypatch.setattr(plan, "describe", lambda *given, **named: rewrite(kind, change, describe(*given, **named)))
+
+
+def with_another_rope(monkeypatch):
+    describe_wrongly(monkeypatch, Rope, frequencies=lambda right: tuple(each**0.8 for each in right))

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.decoder.cases import described
 from tests.kernels.batches import slots_of
 from tests.kernels.checks import plain_attention
 from tests.kernels.decoding import SHRINKING, assert_decodes_like_transformers
 from tests.tiny_models import tiny_model
 from tokenport_server.decoder.device import DeviceDecoder
-from tokenport_server.decoder.extract import take_weights
 from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 
@@ -34,12 +34,12 @@ def test_decode_steps_replay_the_smallest_graph_that_fits_and_harm_no_block():
         return lambda: (replayed.append(size), step())
 
     assert_decodes_like_transformers(
-        "llama", "cpu", lambda weights: GraphedDecoder(DeviceDecoder(weights, kernels), lambda: capture), SHRINKING
+        "llama", "cpu", lambda *model: GraphedDecoder(DeviceDecoder(*model, kernels), lambda: capture), SHRINKING
     )
 
     assert replayed == [8, 4, 4, 1, 8, 16]
 
 
 def test_a_decoder_that_cannot_be_captured_is_left_as_it_is():
-    decoder = DeviceDecoder(take_weights(tiny_model("llama")), reference)
+    decoder = DeviceDecoder(*described(tiny_model("llama")), reference)
     assert with_graphs(decoder) is decoder

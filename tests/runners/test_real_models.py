@@ -1,15 +1,11 @@
 """Trained models give transformers' float32 logprobs, and the check at load tells rounding from faults."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.runners.driving import own_logprobs, served_logprobs, start
-from tokenport_server.decoder.extract import take_weights
-from tokenport_server.startup import choosing as ways
+from tests.runners.driving import own_logprobs, served_logprobs, start, with_another_rope
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -36,11 +32,7 @@ def test_prompt_logprobs_are_those_of_transformers(name, way):
 
 
 def test_the_check_refuses_a_wrong_rope_and_passes_bfloat16_rounding(monkeypatch, caplog):
-    def with_another_base(source):
-        weights = take_weights(source)
-        return replace(weights, rope_frequencies=weights.rope_frequencies**0.8)
-
-    monkeypatch.setattr(ways, "take_weights", with_another_base)
+    with_another_rope(monkeypatch)
     info = start(folder_of(SMOLLM), dtype="bfloat16", context_length=256).info
     assert (info.runner, info.dtype) == ("paged", "bfloat16")
     assert "logits differ" in caplog.text

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.errors import StartupError
-from tokenport_server.startup import opening, remembered
+from tokenport_server.startup import loading, remembered
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def folder(tmp_path):
 @pytest.fixture
 def restart(folder, monkeypatch):
     """Starts the model, and says whether it was checked."""
-    checks, load_and_check = [], opening.load_and_check
-    monkeypatch.setattr(opening, "load_and_check", lambda *given: checks.append(1) or load_and_check(*given))
+    checks, open_checkpoint = [], loading.open_checkpoint
+    monkeypatch.setattr(loading, "open_checkpoint", lambda *given: checks.append(1) or open_checkpoint(*given))
     monkeypatch.setattr(remembered, "user_cache_path", lambda _: folder.parent)
 
     def restart(**options):

@@ -21,7 +21,7 @@ from tokenport_server.kernels.sampling import draw
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.runners.paged import FeedingRunner
 from tokenport_server.runners.sampler import Sampler
-from tokenport_server.startup import choosing as ways
+from tokenport_server.startup import loaded
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 
 CONTEXT = 256
@@ -117,12 +117,12 @@ def test_as_on_a_gpu_with_graphs_and_tokens_that_stay_on_the_device(files, monke
             fed.append(batch.feed is not None)
             return super().forward(batch)
 
-    def on_torch(weights, *_):
+    def on_torch(description, reader, *_):
         kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
-        decoders.append(Watched(DeviceDecoder(weights, kernels), lambda: lambda step: step))
+        decoders.append(Watched(DeviceDecoder(description, reader, kernels), lambda: lambda step: step))
         return decoders[-1]
 
-    monkeypatch.setattr(ways, "make_decoder", on_torch)
+    monkeypatch.setattr(loaded, "make_form", on_torch)
     started = start(files.base, vocab=len(PIECES), context_length=CONTEXT, speculation=False)
     asked = requests(started.adapters.load(files.adapter))
     plain, _ = answers(started.runner, asked)

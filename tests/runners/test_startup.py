@@ -93,7 +93,7 @@ def test_an_impossible_option_is_named(folder, options, cause):
         ({"model_type": "t5"}, "'t5' is not supported"),
         ({"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "novel.Model"}}, "--trust-remote-code"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
-        ({"intermediate_size": 128}, "lacks 6 of the weights"),
+        ({"intermediate_size": 128}, "gate_proj.weight has the shape .96, 64., and should have .128, 64."),
         ({"vocab_size": 2**36}, "Too little memory: the weights take"),
     ],
 )

@@ -1,14 +1,15 @@
 """The fused decoder on a CPU: it packs the weights, owns the buffers, and hands each step to the kernels."""
 
-import copy
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.description import Attention, Decoder, Half, Mlp, Norm, Rope
 from tokenport_server.decoder.low_rank import runs_of
-from tokenport_server.decoder.weights import LINEARS, AdapterWeights, DecoderWeights, LayerWeights
+from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import attention, compiler, products, records
@@ -22,6 +23,18 @@ from tokenport_server.kernels.quantized import Quantized
 
 _NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
 _BATCH_ARRAYS = ("positions", "slots", "row_starts", "block_tables", "logit_rows")
+LINEARS = ("qkv", "out", "gate_up", "down")
+
+
+def _llama_layers(decoder: Decoder) -> list[tuple[Half, Attention, Half, Mlp]]:
+    layers = []
+    for halves in filter(None, decoder.layers):
+        match halves:
+            case Half(Norm(), Attention(rope=Rope()) as attention) as first, Half(Norm(), Mlp() as mlp) as second:
+                layers.append((first, attention, second, mlp))
+            case _:
+                raise NotImplementedError("its layers are not shaped like Llama's")
+    return layers
 
 
 class CpuDecoder:
@@ -31,21 +44,37 @@ class CpuDecoder:
     """
 
     def __init__(
-        self, weights: DecoderWeights, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
+        self, decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
     ) -> None:
         if not compiler.SUPPORTED:
             raise RuntimeError("the CPU kernels need AVX2 or a 64-bit Arm processor")
-        shape = self._shape = weights.shape
+        layers = _llama_layers(decoder)
+        first = layers[0][1]
+        self._linears = [dict(zip(LINEARS, (a.qkv, a.out, m.gate_up, m.down), strict=True)) for _, a, _, m in layers]
+        shape = self._shape = SimpleNamespace(
+            hidden=decoder.hidden,
+            vocab=decoder.vocab,
+            intermediate=layers[0][3].down.inputs,
+            heads=first.heads,
+            kv_heads=first.kv_heads,
+            head_dim=first.head_dim,
+            windows=[layer[1].window for layer in layers],
+        )
         self._team, self._reduce = Team(threads), reduce
         self._weights = Arena()
         self._adapters: dict[int, Arena] = {}
         self._low_ranks = np.zeros((len(shape.windows), len(LINEARS), 0, 4), np.int64)
-        self._rope = weights.rope_frequencies, weights.rope_scale
-        self._cache_type = np.dtype(np.float32 if weights.final_norm.dtype == torch.float32 else np.float16)
+        self._rope = torch.tensor(first.rope.frequencies), first.rope.scale
+        self._cache_type = np.dtype(np.float32 if reader.dtype == torch.float32 else np.float16)
         self._padded_dim = round_up(shape.head_dim, STRIP)
         self._layers = np.zeros(len(shape.windows), records.LAYER)
-        for record, layer in zip(self._layers, weights.layers, strict=True):
-            self._pack_layer(layer, record)
+        for record, linears, (one, a, two, _) in zip(self._layers, self._linears, layers, strict=True):
+            for name, norm in zip(_NORMS, (one.norm, a.query_norm, a.key_norm, two.norm), strict=True):
+                record[name] = self._weights.floats(reader.vector(norm.weight)) if norm else 0
+            for name, linear in linears.items():
+                matrix = reader.matrix(linear)
+                record[name] = pack(self._weights, matrix.weight, matrix.bias, gated=name == "gate_up")
+        head = reader.matrix(decoder.head).weight
         self._model = records.filled(
             records.SHAPE,
             hidden=shape.hidden,
@@ -54,35 +83,27 @@ class CpuDecoder:
             head_dim=shape.head_dim,
             padded_dim=self._padded_dim,
             layers=len(self._layers),
-            final_norm=self._weights.floats(weights.final_norm),
-            epsilon=shape.norm_epsilon,
-            head=pack(self._weights, weights.head),
+            final_norm=self._weights.floats(reader.vector(decoder.final_norm.weight)),
+            epsilon=decoder.final_norm.epsilon,
+            head=pack(self._weights, head),
         )
         self._embedding: Table | torch.Tensor | Quantized
-        if weights.embedding is weights.head and isinstance(weights.head, torch.Tensor):
-            self._embedding = Table(self._weights, self._model["head"], weights.head.dtype)
+        if decoder.embedding == decoder.head and isinstance(head, torch.Tensor):
+            self._embedding = Table(self._weights, self._model["head"], head.dtype)
         else:
-            self._embedding = copy.deepcopy(weights.embedding)  # a view would keep the checkpoint's file mapped
-
-    def _pack_layer(self, layer: LayerWeights, record: np.void) -> None:
-        for name in _NORMS:
-            if (norm := getattr(layer, name)) is not None:
-                record[name] = self._weights.floats(norm)
-        for name in LINEARS:
-            linear = getattr(layer, name)
-            record[name] = pack(self._weights, linear.weight, linear.bias, gated=name == "gate_up")
+            self._embedding = reader.matrix(decoder.embedding).weight
 
     @property
     def kv_bytes_per_token(self) -> int:
         return len(self._layers) * 2 * self._shape.kv_heads * self._padded_dim * self._cache_type.itemsize
 
-    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
         """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
         table = np.pad(self._low_ranks, [(0, 0), (0, 0), (0, max(slot + 1 - self._low_ranks.shape[2], 0)), (0, 0)])
         table[:, :, slot] = 0
         arena = Arena()
-        for layer, terms in enumerate(adapter):
-            for name, term in terms.items():
+        for layer, linears in enumerate(self._linears):
+            for name, term in ((name, adapter[linear]) for name, linear in linears.items() if linear in adapter):
                 if len(term.a) > products.MAX_RANK:
                     raise ValueError(f"its ranks on {name} add up to more than {products.MAX_RANK}")
                 a, b = pack_floats(arena, term.a), pack_floats(arena, term.b, gated=name == "gate_up")

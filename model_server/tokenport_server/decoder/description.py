@@ -241,7 +241,7 @@ def find(kind: type[T], tree: object) -> Iterator[T]:
             yield from find(kind, child)
 
 
-def rewrite(kind: type[Any], change: Callable[[Any], object], tree: T) -> T:
+def rewrite(kind: type | tuple[type, ...], change: Callable[[Any], object], tree: T) -> T:
     """A copy in which `change` has replaced each node of a kind, inner ones first."""
     copy: Any = tree
     if isinstance(tree, tuple):

@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.description import Attention, Decoder, Half, Linear, Mlp, Norm, Rope
 from tokenport_server.decoder.low_rank import Runs, add_terms, runs_of
-from tokenport_server.decoder.weights import AdapterWeights, DecoderWeights, LayerWeights, Linear, LowRank
+from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.kernels.select import Kernels
+from tokenport_server.weights.lora import LowRank
 
 
 def _held(weight: Tensor | Quantized) -> Tensor | Packed:
@@ -26,9 +28,10 @@ def _held(weight: Tensor | Quantized) -> Tensor | Packed:
 class _Product:
     """A linear layer, with its adapters' terms."""
 
-    def __init__(self, linear: Linear, kernels: Kernels) -> None:
-        self.weight = _held(linear.weight)
-        self.bias = linear.bias
+    def __init__(self, linear: Linear, reader: Reader, kernels: Kernels) -> None:
+        self.linear, matrix = linear, reader.matrix(linear)
+        self.weight = _held(matrix.weight)
+        self.bias = matrix.bias
         self._kernels = kernels
         self.terms: dict[int, LowRank] = {}  # by their adapter's slot
 
@@ -54,19 +57,26 @@ class _Cache:
 class _Layer:
     """Each half takes the last half's output, not yet added to the residual, and returns its own in the same way."""
 
-    def __init__(self, weights: LayerWeights, window: int, epsilon: float, kernels: Kernels) -> None:
-        self._attention_norm, self._mlp_norm = weights.attention_norm, weights.mlp_norm
-        self._query_norm, self._key_norm = weights.query_norm, weights.key_norm
-        self._qkv, self._out = _Product(weights.qkv, kernels), _Product(weights.out, kernels)
-        self._gate_up, self._down = _Product(weights.gate_up, kernels), _Product(weights.down, kernels)
-        self._window = window
-        self._epsilon = epsilon
+    def __init__(self, halves: tuple[Half, ...], reader: Reader, kernels: Kernels) -> None:
+        match halves:
+            case Half(Norm(), Attention(rope=Rope()) as attention) as first, Half(Norm(), Mlp() as mlp) as second:
+                norms = first.norm, second.norm, attention.query_norm, attention.key_norm
+            case _:
+                raise NotImplementedError("its layers are not shaped like Llama's")
+        weights = (norm and reader.vector(norm.weight).to(reader.dtype) for norm in norms)
+        self._attention_norm, self._mlp_norm, self._query_norm, self._key_norm = weights
+        self._products = [
+            _Product(each, reader, kernels) for each in (attention.qkv, attention.out, mlp.gate_up, mlp.down)
+        ]
+        self._qkv, self._out, self._gate_up, self._down = self._products
+        self._window = attention.window
+        self._epsilon = first.norm.epsilon
         self._kernels = kernels
 
-    def set_adapter(self, slot: int, terms: dict[str, LowRank], device: torch.device) -> None:
-        for name, product in {"qkv": self._qkv, "out": self._out, "gate_up": self._gate_up, "down": self._down}.items():
+    def set_adapter(self, slot: int, terms: Adapter, device: torch.device) -> None:
+        for product in self._products:
             product.terms.pop(slot, None)
-            if term := terms.get(name):
+            if term := terms.get(product.linear):
                 product.terms[slot] = LowRank(term.a.to(device), term.b.to(device))
 
     def attention(
@@ -94,41 +104,38 @@ class DeviceDecoder:
     """
 
     def __init__(
-        self, weights: DecoderWeights, kernels: Kernels, reduce: Callable[[Tensor], None] | None = None
+        self, decoder: Decoder, reader: Reader, kernels: Kernels, reduce: Callable[[Tensor], None] | None = None
     ) -> None:
         self._reduce = reduce or (lambda _: None)
         self.kernels = kernels
-        self.shape = weights.shape
-        self.device = weights.final_norm.device
-        table = weights.embedding
-        self._dtype = weights.final_norm.dtype if isinstance(table, Quantized) else table.dtype
-        self._layers = [
-            _Layer(layer, window, self.shape.norm_epsilon, kernels)
-            for layer, window in zip(weights.layers, self.shape.windows, strict=True)
-        ]
-        self._final_norm = weights.final_norm
-        self._head = _Product(Linear(weights.head), kernels)
-        self._embedding = self._head.weight if table is weights.head else _held(table)
-        self._rope_frequencies = weights.rope_frequencies.to(self.device)
-        self._rope_scale = weights.rope_scale
+        self.vocab, self.device, self._dtype = decoder.vocab, reader.device, reader.dtype
+        self._layers = [_Layer(halves, reader, kernels) for halves in decoder.layers if halves]
+        self._attention = next(filter(None, decoder.layers))[0].operation
+        self._final_norm = reader.vector(decoder.final_norm.weight).to(reader.dtype)
+        self._epsilon = decoder.final_norm.epsilon
+        self._head = _Product(decoder.head, reader, kernels)
+        tied = decoder.embedding == decoder.head
+        self._embedding = self._head.weight if tied else _held(reader.matrix(decoder.embedding).weight)
+        self._rope_frequencies = torch.tensor(self._attention.rope.frequencies, device=self.device)
+        self._rope_scale = self._attention.rope.scale
         self._rotations = torch.empty(0)
         self._caches: list[_Cache] = []
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * len(self._layers) * self.shape.kv_heads * self.shape.head_dim * self._dtype.itemsize
+        return 2 * len(self._layers) * self._attention.kv_heads * self._attention.head_dim * self._dtype.itemsize
 
-    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
         """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
-        for layer, terms in zip(self._layers, adapter or [{}] * len(self._layers), strict=True):
-            layer.set_adapter(slot, terms, self.device)
+        for layer in self._layers:
+            layer.set_adapter(slot, adapter, self.device)
 
     @torch.inference_mode(False)  # so that a step may write to the cache in any mode
     def allocate(self, capacity: Capacity) -> None:
         self._caches = []  # the old and the new may not fit together
         angles = torch.arange(capacity.context_length, device=self.device)[:, None] * self._rope_frequencies
         self._rotations = torch.cat([angles.cos(), angles.sin()], dim=1) * self._rope_scale
-        size = (capacity.blocks, BLOCK_SIZE, self.shape.kv_heads, self.shape.head_dim)
+        size = (capacity.blocks, BLOCK_SIZE, self._attention.kv_heads, self._attention.head_dim)
         empty = partial(torch.empty, size, dtype=self._dtype, device=self.device)
         self._caches = [_Cache(empty(), empty()) for _ in self._layers]
 
@@ -147,10 +154,10 @@ class DeviceDecoder:
             delta, residual = layer.mlp(delta, residual, runs)
             self._reduce(delta)
         if not len(batch.logit_rows):
-            return delta.new_empty(0, self.shape.vocab)
+            return delta.new_empty(0, self.vocab)
         if len(batch.logit_rows) < len(delta):
             delta, residual = delta[batch.logit_rows], residual[batch.logit_rows]
-        return self._head.after_norm(delta, residual, self._final_norm, self.shape.norm_epsilon, [])[0]
+        return self._head.after_norm(delta, residual, self._final_norm, self._epsilon, [])[0]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if isinstance(self._embedding, Packed):

@@ -8,8 +8,8 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from tokenport_server.decoder.weights import LowRank
 from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.weights.lora import LowRank
 
 Runs = list[tuple[slice, int]]  # neighbouring rows that share an adapter, and its slot
 

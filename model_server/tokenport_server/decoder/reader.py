@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenport_server.decoder.description import Decoder, Linear, Part, Span, Vector, find
-from tokenport_server.decoder.weights import LowRank
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.quantized import Quantized, join
+from tokenport_server.weights.lora import LowRank
 from tokenport_server.weights.quantized.quantization import Quantization
 from tokenport_server.weights.quantized.table import round_head
 from tokenport_server.weights.source import ALL, Source, split_experts
@@ -37,6 +37,7 @@ class Reader:
     def vector(self, vector: Vector) -> Tensor:
         """In float32."""
         saved = _finite(vector.name, self._source[vector.name].widen(ALL)).flatten()
+        _check_shape(vector.name, saved.shape, (vector.saved_size,))
         return (saved[_index(vector.span, {})].to(self.device, torch.float32) + vector.offset) * vector.scale
 
     def matrix(self, linear: Linear, expert: int = 0) -> Matrix:
@@ -56,6 +57,7 @@ class Reader:
 
     def _part(self, linear: Linear, part: Part, expert: int) -> Matrix:
         module = part.module.format(expert)
+        _check_shape(f"{module}.weight", self._source[f"{module}.weight"].shape, part.saved_shape)
         weight = self._columns(self._rows(f"{module}.weight", part.rows, expert), linear.columns)
         if isinstance(weight, Quantized) and linear.role == "router":
             weight = weight.float()
@@ -100,6 +102,14 @@ def _index(span: Span, orders: Orders) -> slice | Tensor:
     return span.offset + picked // span.run * span.stride + picked % span.run
 
 
+def _check_shape(name: str, saved: tuple[int, ...], described: tuple[int, ...]) -> None:
+    if tuple(saved) != described:
+        raise StartupError(
+            f"The checkpoint lacks weights that its config describes: {name} has the shape {list(saved)}, and should "
+            f"have {list(described)}. Check that the config.json is this model's."
+        )
+
+
 def _finite(name: str, values: Tensor) -> Tensor:
     if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         raise StartupError(
@@ -109,17 +119,14 @@ def _finite(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def saved_shapes(decoder: Decoder) -> dict[str, tuple[int, ...]]:
-    """Of every tensor that the description reads. A vector's is flat."""
-    shapes: dict[str, tuple[int, ...]] = {vector.name: (vector.saved_size,) for vector in find(Vector, decoder)}
+def tensor_names(decoder: Decoder) -> set[str]:
+    """Of all that the description reads."""
+    names = {vector.name for vector in find(Vector, decoder)}
     for linear in find(Linear, decoder):
         for part in linear.parts:
-            for expert in range(linear.experts or 1):
-                module = part.module.format(expert)
-                shapes[f"{module}.weight"] = part.saved_shape
-                if part.bias:
-                    shapes[f"{module}.bias"] = part.saved_shape[:1]
-    return shapes
+            ends = ("weight", "bias") if part.bias else ("weight",)
+            names |= {f"{part.module.format(expert)}.{end}" for expert in range(linear.experts or 1) for end in ends}
+    return names
 
 
 def join_terms(decoder: Decoder, terms: Mapping[str, LowRank], orders: Orders) -> Adapter:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.decoder.contract import Capacity
-from tokenport_server.decoder.extract import STATIC_ROPES
 from tokenport_server.decoder.low_rank import LayerHooks, runs_of
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
@@ -22,6 +21,8 @@ from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.select import Kernels
 
 _IMPLEMENTATION = "tokenport"
+# The other scalings change their frequencies with the length of the sequence.
+_STATIC_ROPES = frozenset({"default", "linear", "llama3", "yarn", "proportional"})
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def can_page(model: PreTrainedModel) -> bool:
         model.is_backend_compatible()
         and "logits_to_keep" in inspect.signature(model.forward).parameters
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and _rope_types(config) <= STATIC_ROPES | {"proportional"}
+        and _rope_types(config) <= _STATIC_ROPES
         and not getattr(config, "alibi", False)
         and not any(name.endswith(".sinks") for name, _ in model.named_parameters())
     )
@@ -148,5 +149,7 @@ def _windows(config: PreTrainedConfig) -> set[int]:
 
 def _rope_types(config: PreTrainedConfig) -> set[str]:
     rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and rope["long_factor"] == rope["short_factor"]:  # Llama 3's, from GGUF
+        return set()
     by_layer_type = [entry for entry in rope.values() if isinstance(entry, dict)]
     return {entry.get("rope_type", "default") for entry in by_layer_type or [rope]}

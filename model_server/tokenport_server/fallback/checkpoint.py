@@ -1,7 +1,10 @@
-"""A model's folder: what its config says, and its weights as a transformers model."""
+"""A model's folder: what its config says, and its weights as a source or as a transformers model."""
 
 import copy
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,24 +12,37 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from tokenport_server.decoder.families.table import WRAPPERS
 from tokenport_server.errors import MemoryShortage, StartupError, one_line
+from tokenport_server.fallback.filling import empty_model, fill
 from tokenport_server.fallback.quantized.placing import PackedFiles, round_layers, spread, weight_bytes
 from tokenport_server.hardware import format_bytes, free_memory, is_out_of_memory, total_memory
-from tokenport_server.options import Way
+from tokenport_server.options import RunnerName
+from tokenport_server.weights.quantized import mxfp4
 from tokenport_server.weights.quantized.bitsandbytes import configure, keep_odd_layers_plain
 from tokenport_server.weights.quantized.quantization import Quantization
 from tokenport_server.weights.quantized.table import check_device, choose_quantization, take_settings
+from tokenport_server.weights.saved import saved_source
+from tokenport_server.weights.source import Source, held_source, random_source
+
+_log = logging.getLogger(__name__)
 
 
 class Checkpoint:
     """Opening one reads only its config. Whatever is wrong with the folder is a StartupError."""
 
     quantization: Quantization | None = None
-    fastest_way: Way = "fused"
-    # Set by a rank, which copies only its slices to this device: `load` then packs and rounds nothing ahead.
-    sliced_onto: torch.device | None = None
+    fastest_runner: RunnerName = "fused"
+    _path = "The model"
     _attn_implementation: str | None = None
     _device_map: str | None = None
 
@@ -80,20 +96,26 @@ class Checkpoint:
             return int(limit * max(rope.get("factor") or 1, 1))
         return limit if limit and limit > 0 else None
 
+    def source(self, device: torch.device, dtype: torch.dtype) -> Source:
+        """The text model's tensors, for the fused decoder. Those that no file has are made on `device`."""
+        if self._random_weights:
+            return random_source(self.outline.state_dict(), device, dtype)
+        with self._reading():
+            return saved_source(Path(self._path), self.quantization)
+
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         quantization = self.quantization
-        if quantization:
-            check_device(quantization, self.sliced_onto or device)
-        if self.sliced_onto in (None, device):
-            self._check_memory(device, dtype)
+        self.check_room(device, dtype)
         # Where we place the layers ourselves, the weights wait in their mapped files, and go over as they are packed.
         ours = quantization is not None and not quantization.bitsandbytes
         if self._random_weights:
             torch.manual_seed(0)
             model = self._build(device, dtype).eval()
+        elif quantization and quantization.name == mxfp4.NAME:
+            model = self._filled(torch.device("cpu") if self._device_map else device, dtype)
         else:
             model = self._read_weights(device, dtype)
-        if quantization and quantization.round and not self.sliced_onto:
+        if quantization and quantization.round:
             round_layers(model, quantization, torch.device("cpu") if self._device_map else device)
         if quantization and quantization.bitsandbytes:
             keep_odd_layers_plain(model)
@@ -101,10 +123,18 @@ class Checkpoint:
             model = spread(model) if self._device_map else model.to(device)
         return model.requires_grad_(False)
 
-    def _check_memory(self, device: torch.device, dtype: torch.dtype) -> None:
+    def lacks(self, absent: list[str]) -> StartupError:
+        return StartupError(
+            f"{self._path} lacks {len(absent)} of the weights that its config describes, such as {absent[0]}. "
+            "Check that it is a whole model that generates text."
+        )
+
+    def check_room(self, device: torch.device, dtype: torch.dtype, *, fused: bool = False) -> None:
+        """Raises StartupError unless the device can hold the weights."""
         needed, free = self.parameters * dtype.itemsize, free_memory(device)
         if self.quantization:
-            needed = weight_bytes(self.outline, self.quantization, device, dtype)
+            check_device(self.quantization, device)
+            needed = weight_bytes(self.outline, self.quantization, device, dtype, fused=fused)
         if self._device_map:  # every GPU, and then the host
             gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
             free = sum(map(free_memory, [*gpus, torch.device("cpu")]))
@@ -152,7 +182,9 @@ class Checkpoint:
         with TemporaryDirectory() as folder:
             Path(folder, file.name).write_text(json.dumps(fields))
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if config.is_encoder_decoder or not (
+            kind in WRAPPERS or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
             raise StartupError(f"The architecture {kind!r} is not supported: serve a decoder-only language model.")
         return config
 
@@ -164,9 +196,29 @@ class Checkpoint:
             "attn_implementation": self._attn_implementation or ("eager" if self._caps_scores else None),
         }
 
+    @property
+    def _model_class(self) -> Any:
+        """Some vision wrappers are not listed as language models, though they take text alone."""
+        unlisted = (
+            self.config.model_type in WRAPPERS and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        return AutoModelForImageTextToText if unlisted else AutoModelForCausalLM
+
+    def _merged_source(self, model: PreTrainedModel) -> Source:
+        """Of a model that peft has merged an adapter into, and may have given more tokens."""
+        if hasattr(model, "peft_config"):
+            raise ValueError("its adapter is not merged")
+        self.config = model.config
+        return held_source(model.state_dict())
+
+    def _filled(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        model = empty_model(**self._settings(dtype))
+        fill(model, self.source(device, dtype), device, dtype, packed=True)
+        return model
+
     def _build(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         with device:
-            return AutoModelForCausalLM.from_config(**self._settings(dtype))
+            return self._model_class.from_config(**self._settings(dtype))
 
     def _from_pretrained(self, device: torch.device, dtype: torch.dtype) -> tuple[PreTrainedModel, dict[str, Any]]:
         quantization = self.quantization
@@ -182,29 +234,33 @@ class Checkpoint:
             settings["device_map"] = self._device_map or device
         elif quantization.read:
             target = torch.device("cpu") if self._device_map else device
-            files = PackedFiles(
-                Path(self._path), quantization.read, self.outline, target, dtype, bool(self.sliced_onto)
-            )
+            files = PackedFiles(Path(self._path), quantization.read, self.outline, target, dtype)
             settings["config"] = copy.deepcopy(self.outline.config)  # only the text's, where the model is only that
             model, report = type(self.outline).from_pretrained(None, state_dict=files.tensors, **settings)
             if not report["mismatched_keys"]:
                 files.place_layers(model)
             return model, report
-        return AutoModelForCausalLM.from_pretrained(self._path, **settings)
+        return self._model_class.from_pretrained(self._path, **settings)
 
     def _read_weights(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-        try:
+        with self._reading():
             model, report = self._from_pretrained(device, dtype)
+        # transformers fills these with random numbers, and carries on.
+        if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+            raise self.lacks(absent)
+        if unused := sorted(report["unexpected_keys"]):
+            _log.warning(
+                f"{len(unused)} of the tensors in {self._path} have no place in its model, such as {unused[0]}."
+            )
+        return model
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             damaged = isinstance(error, SafetensorError | FileNotFoundError)
             advice = " A file is missing or cut short: download the model again." if damaged else ""
             raise StartupError(f"The weights in {self._path} cannot be loaded: {one_line(error)}{advice}") from error
-        # transformers fills these with random numbers, and carries on.
-        if absent := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
-            raise StartupError(
-                f"{self._path} lacks {len(absent)} of the weights that its config describes, such as {absent[0]}. "
-                "Check that it is a whole model that generates text."
-            )
-        return model

@@ -12,11 +12,13 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.errors import MemoryShortage, StartupError, one_line
 from tokenport_server.fallback.checkpoint import Checkpoint
-from tokenport_server.files.gguf import read_gguf
+from tokenport_server.files.gguf import StoredTensor, read_gguf
 from tokenport_server.hardware import format_bytes, free_memory
-from tokenport_server.weights.gguf import llama, others
-from tokenport_server.weights.gguf.blocks import FLOATS, held_bits
+from tokenport_server.weights.gguf.blocks import FLOATS, has_codes, held_bits
+from tokenport_server.weights.gguf.config import ARCHITECTURES, read_config
+from tokenport_server.weights.gguf.source import gguf_source
 from tokenport_server.weights.quantized.quantization import Quantization
+from tokenport_server.weights.source import Source
 
 _log = logging.getLogger(__name__)
 
@@ -24,18 +26,20 @@ _OTHER_ENGINE = "--engine llama.cpp"
 
 
 class GgufCheckpoint(Checkpoint):
-    """Llama's kin keep their weights packed. transformers reads the other architectures, and widens them."""
+    """The fused decoder's families keep their weights packed. transformers reads the others, and widens them."""
 
     def __init__(self, path: str, *, trust_remote_code: bool = False, **settings: Any) -> None:
         for name in ("quantize", "device_map", "random_weights"):
             if settings.get(name):
                 raise StartupError(f"--{name.replace('_', '-')} does not go with a GGUF file. Leave it out.")
         self._file = read_gguf(Path(path))
-        self._is_ours = self._file.architecture in llama.ARCHITECTURES
+        self._is_ours = self._file.architecture in ARCHITECTURES
         super().__init__(path, **settings)
         try:
             if self._is_ours:
-                llama.match_tensors(self._file, self.outline)
+                self._source = gguf_source(
+                    self._file, self.outline.state_dict(), self.config.num_hidden_layers, self.config.head_dim
+                )
         except ValueError as error:
             raise self._refusal(error) from error
         kinds = Counter[Any]()
@@ -46,10 +50,19 @@ class GgufCheckpoint(Checkpoint):
         if self._is_ours and kind not in FLOATS:
             weights, size = GGML_QUANT_SIZES[kind]
             self.quantization = Quantization(kind.name, 8 * size // weights)
+        if not self._is_ours:
+            self.fastest_runner = "paged"
+
+    def source(self, device: torch.device, dtype: torch.dtype) -> Source:
+        return self._source
 
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-        tensors = self._file.tensors
-        stored, held = sum(tensor.nbytes for tensor in tensors.values()), sum(self._held(n, dtype) for n in tensors)
+        self.check_room(device, dtype)
+        return (self._filled if self._is_ours else self._read_weights)(device, dtype).requires_grad_(False)
+
+    def check_room(self, device: torch.device, dtype: torch.dtype, *, fused: bool = False) -> None:
+        tensors = self._file.tensors.values()
+        stored, held = sum(tensor.nbytes for tensor in tensors), sum(self._held(t, dtype, fused) for t in tensors)
         sizes = f"{format_bytes(held)}, {held / stored:.2f} times their {format_bytes(stored)} in the file"
         if held > (free := free_memory(device)):
             raise MemoryShortage(
@@ -58,17 +71,11 @@ class GgufCheckpoint(Checkpoint):
             )
         if held > 1.01 * stored:
             _log.warning(f"The weights are widened to {sizes}. {_OTHER_ENGINE} runs them as they are.")
-        if not self._is_ours:
-            return self._read_weights(device, dtype).requires_grad_(False)
-        model = self._build(torch.device("meta"), dtype)
-        llama.fill(model, self._file, device, dtype)
-        return model.eval()
 
-    def _held(self, name: str, dtype: torch.dtype) -> int:
-        """A tensor's bytes in memory."""
-        joined = llama.packed_with(self._file, name) if self._is_ours else []
-        bits = held_bits([tensor.type for tensor in joined]) if joined else 8 * dtype.itemsize
-        return int(math.prod(self._file.tensors[name].shape) * bits / 8)
+    def _held(self, tensor: StoredTensor, dtype: torch.dtype, fused: bool) -> int:
+        """A tensor's bytes in memory. Only the fused decoder keeps a stack of experts packed."""
+        packed = self._is_ours and has_codes(tensor) and (fused or len(tensor.shape) == 2)
+        return int(math.prod(tensor.shape) * (held_bits([tensor.type]) if packed else 8 * dtype.itemsize) / 8)
 
     def _read_config(self) -> PreTrainedConfig:
         file = self._file
@@ -76,7 +83,7 @@ class GgufCheckpoint(Checkpoint):
         try:
             if unknown := {tensor.type_id for tensor in file.tensors.values()} - set(GGML_QUANT_SIZES):
                 raise ValueError(f"it has the unknown quantization type {min(unknown)}")
-            return (llama if self._is_ours else others).read_config(file)
+            return read_config(file)
         except ValueError as error:
             raise self._refusal(error) from error
 

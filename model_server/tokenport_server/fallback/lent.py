@@ -9,13 +9,12 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokenport_server.fallback.checkpoint import Checkpoint
-from tokenport_server.fallback.own_cache import Continuation, OwnCacheModel
-from tokenport_server.startup.probe import Disagreement, Probe
+from tokenport_server.fallback.peft_checkpoint import merge_check
+from tokenport_server.weights.source import Source, held_source
 
 # Where torch.compile, DistributedDataParallel, and wrappers such as PEFT's and GPTQModel's keep their model.
 _INNER = ("_orig_mod", "module", "model")
 _MOST_WRAPPERS = 8
-_PROBE_TOKENS = 8
 
 
 def unwrap(holder: Any) -> PreTrainedModel:
@@ -34,7 +33,7 @@ def unwrap(holder: Any) -> PreTrainedModel:
 
 
 class LentCheckpoint(Checkpoint):
-    """Gives the engine the model itself, or with `copied` a copy to take apart. Use it only inside `loan`."""
+    """Gives the engine the model itself, or with `copied` a copy of its weights. Use it only inside `loan`."""
 
     def __init__(self, model: PreTrainedModel, *, copied: bool) -> None:
         self.outline = model
@@ -52,10 +51,15 @@ class LentCheckpoint(Checkpoint):
         finally:
             torch.set_num_threads(threads)
 
+    def source(self, device: torch.device, dtype: torch.dtype) -> Source:
+        if hasattr(self.outline, "peft_config"):
+            return self._merged_source(self.load(device, dtype))
+        return held_source(self.outline.state_dict())
+
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-        self._undo.close()  # a way that was tried before has swapped the attention
+        self._undo.close()  # a runner that was tried before has swapped the attention
         if self._copied:
-            with suppress(Disagreement, AttributeError, NotImplementedError, ValueError):  # how a merge goes wrong
+            with suppress(AttributeError, NotImplementedError, ValueError):  # how a merge goes wrong
                 return _merged(self._copy(dtype))
             return self._copy(dtype)
         self._undo.enter_context(_for_inference(self.outline))
@@ -92,7 +96,7 @@ def _merged(model: PreTrainedModel) -> PreTrainedModel:
     """Fold PEFT's layers into plain ones, which are all that the fused decoder reads."""
     if not hasattr(model, "peft_config"):
         return model
-    probe = Probe(model, _PROBE_TOKENS)
+    merged_well = merge_check(model)
     for name, module in reversed(list(model.named_modules())):
         if hasattr(module, "get_base_layer") and hasattr(module, "merge"):
             if not module.disable_adapters:
@@ -101,5 +105,6 @@ def _merged(model: PreTrainedModel) -> PreTrainedModel:
         elif hasattr(module, "original_module") and hasattr(module, "unload_and_optionally_merge_module"):
             model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
     del model.peft_config
-    probe.check(OwnCacheModel(model, Continuation.REREAD).run_spans)
+    if not merged_well(model):
+        raise ValueError("merging its adapter changes its logits")
     return model

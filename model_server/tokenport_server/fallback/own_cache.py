@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tokenport_server.decoder.low_rank import LayerHooks
 from tokenport_server.fallback.dynamic_rope import DynamicRope
-from tokenport_server.startup.probe import Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -69,10 +68,6 @@ class OwnCacheModel:
 
     def forget(self, key: Hashable) -> None:
         self._caches.pop(key, None)
-
-    def run_spans(self, spans: list[Span]) -> Tensor:
-        logits = [self.extend(s.sequence, s.tokens, s.start, s.end, s.end - s.start, len(s.tokens)) for s in spans]
-        return torch.cat(logits)
 
     @torch.no_grad()
     def _call(

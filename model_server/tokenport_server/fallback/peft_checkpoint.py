@@ -3,7 +3,7 @@
 import gc
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,13 +23,14 @@ from tokenport_server.files.wrapper_names import WrapperNames
 from tokenport_server.hardware import choose_device, free_memory, is_out_of_memory
 from tokenport_server.options import EngineOptions
 from tokenport_server.weights.lora import another_base, read_tensors
+from tokenport_server.weights.source import Source
 
 _PROBE_TOKENS = 8  # enough to show a merge that went wrong
 _MERGE_ERROR = 1e-4  # of the logits: more than float32's rounding, and less than what light training changes
 _WEIGHTS_SHARE = 0.7  # of the free memory, which float32 weights may take
 
 
-class TunedCheckpoint(Checkpoint):
+class PeftCheckpoint(Checkpoint):
     """Light training moves a weight by less than a 16-bit float's step, so an adapter is merged only in float32."""
 
     def __init__(self, base: Checkpoint, folder: Path, options: EngineOptions) -> None:
@@ -44,15 +45,20 @@ class TunedCheckpoint(Checkpoint):
         exact = self.served_dtype == "float32" and not self.quantization
         # Replicated layers share their weights.
         self._merges = exact and not (self._wraps or getattr(config, "layer_replication", None))
-        self.fastest_way = "per-sequence" if self._wraps else "fused" if self._merges else "paged"
+        self.fastest_runner = "per-sequence" if self._wraps else "fused" if self._merges else "paged"
 
     @property
     def max_positions(self) -> int | None:
         limit = self._base.max_positions
         return limit and limit - self._virtual_tokens
 
+    def check_room(self, device: torch.device, dtype: torch.dtype, *, fused: bool = False) -> None:
+        self._base.check_room(device, dtype, fused=fused)
+
+    def source(self, device: torch.device, dtype: torch.dtype) -> Source:
+        return self._merged_source(self.load(torch.device("cpu"), dtype))
+
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-        self._base.sliced_onto = self.sliced_onto
         base = self._base.load(device, dtype)
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # peft's advice is about training
             tuned = self._attach(base).eval().requires_grad_(False)
@@ -60,11 +66,11 @@ class TunedCheckpoint(Checkpoint):
                 return _WholeInput(tuned, keeps_cache=bool(self._virtual_tokens))
             if not self._merges:
                 return base
-            expected = _some_logits(base)
+            merged_well = merge_check(base)
             with suppress(AttributeError, NotImplementedError, TypeError, ValueError):  # how peft refuses, or errs
                 _untie(base)
                 base = tuned.merge_and_unload().requires_grad_(False)
-                if (_some_logits(base) - expected).norm() <= _MERGE_ERROR * expected.norm():
+                if merged_well(base):
                     return base
         self._merges = False
         del base, tuned
@@ -100,6 +106,20 @@ class TunedCheckpoint(Checkpoint):
         return tuned
 
 
+def merge_check(model: PreTrainedModel) -> Callable[[PreTrainedModel], bool]:
+    """Says whether a model in float32 still gives the logits that this one gives now, before its adapter is merged."""
+    # Tokens from all parts of the vocabulary, and the last one, which may have been added.
+    tokens = torch.linspace(0, model.config.get_text_config().vocab_size - 1, _PROBE_TOKENS, device=model.device)
+
+    @torch.no_grad()
+    def logits(of: PreTrainedModel) -> Tensor:
+        values = of(input_ids=tokens.long()[None], use_cache=False).logits.clamp(min=-1e3)  # some rule tokens out
+        return values - values.mean(-1, keepdim=True)
+
+    expected = logits(model)
+    return lambda merged: bool((logits(merged) - expected).norm() <= _MERGE_ERROR * expected.norm())
+
+
 def _can_widen(base: Checkpoint, options: EngineOptions) -> bool:
     if base.quantization or options.device_map:
         return False
@@ -107,13 +127,6 @@ def _can_widen(base: Checkpoint, options: EngineOptions) -> bool:
     return options.tensor_parallel > 1 or base.parameters * 4 < _WEIGHTS_SHARE * free_memory(
         choose_device(options.device)
     )
-
-
-def _some_logits(model: PreTrainedModel) -> Tensor:
-    """Over tokens from all parts of the vocabulary, and the last one, which may have been added."""
-    tokens = torch.linspace(0, model.config.get_text_config().vocab_size - 1, _PROBE_TOKENS, device=model.device)
-    logits = model(input_ids=tokens.long()[None], use_cache=False).logits.clamp(min=-1e3)  # some rule tokens out
-    return logits - logits.mean(-1, keepdim=True)
 
 
 def _unused(unread: list[str], tensors: dict[str, Tensor]) -> list[str]:
@@ -228,7 +241,7 @@ def _untie(base: PreTrainedModel) -> None:
 
 
 class _WholeInput(nn.Module):
-    """Looks like a plain model to the per-sequence way. Virtual tokens go in with the first chunk, and stay cached."""
+    """A plain model to the per-sequence runner. Virtual tokens go in with the first chunk, and stay cached."""
 
     def __init__(self, tuned: Any, keeps_cache: bool) -> None:
         super().__init__()

@@ -29,9 +29,16 @@ class _Places:
     def move(self, name: str, to: "_Places") -> str | None:
         if name.startswith(self.body):
             return to.body + name.removeprefix(self.body)
-        if re.match(rf"{re.escape(self.head)}(\.|$)", name):
-            return to.head + name.removeprefix(self.head)
+        if re.match(rf"({re.escape(self.head)}|lm_head)(\.|$)", name):
+            return to.head + name.partition("lm_head")[2]
         return None if self.body in _WRAPPERS else name
+
+
+def text_names(names: Iterable[str]) -> dict[str, str]:
+    """What each of a model's tensors or modules is called in its text model alone. A tower's are left out."""
+    names = list(names)
+    places = _Places.of(names)
+    return {name: moved for name in names if (moved := places.move(name, _Places()))}
 
 
 class WrapperNames:

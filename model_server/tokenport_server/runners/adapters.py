@@ -1,25 +1,24 @@
 """The LoRAs that an engine holds, and the slot that each has in its model."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from tokenport_server.decoder.lora import join_terms
-from tokenport_server.decoder.weights import LowRank
 from tokenport_server.errors import StartupError, one_line
-from tokenport_server.weights.lora import Shapes, read_lora
+from tokenport_server.weights.lora import LowRank, Shapes, read_lora
+
+# Puts a LoRA's terms, which are by module, in one of a model's slots, from 1. Without any terms it frees the slot.
+SetAdapter = Callable[[int, Mapping[str, LowRank]], None]
 
 
 class Adapters:
     """For the engine's thread, between steps. Adapters with equal content share a slot and their cached prefixes."""
 
-    def __init__(self, model: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device, *, fused: bool) -> None:
-        self._model, self._shapes, self._fused = model, shapes, fused
-        # The CPU kernels read bfloat16 fastest, whatever the base has.
-        self._dtype = torch.bfloat16 if fused and device.type == "cpu" and dtype != torch.float32 else dtype
+    def __init__(self, set_adapter: SetAdapter, shapes: Shapes, dtype: torch.dtype) -> None:
+        self._set_adapter, self._shapes, self._dtype = set_adapter, shapes, dtype
         self._loads: Counter[str] = Counter()
         self.slots = {"": 0}  # by digest
         self._only: str | None = None
@@ -58,7 +57,4 @@ class Adapters:
 
     def _set(self, slot: int, terms: dict[str, LowRank]) -> None:
         terms = {name: LowRank(term.a.to(self._dtype), term.b.to(self._dtype)) for name, term in terms.items()}
-        if self._fused:
-            self._model.set_adapter(slot, join_terms(terms, self._shapes))
-        else:
-            self._model.adapters.set_adapter(slot, terms)
+        self._set_adapter(slot, terms)

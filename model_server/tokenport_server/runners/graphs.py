@@ -10,7 +10,7 @@ import torch
 
 from tokenport_server.decoder.contract import Capacity, PagedModel
 from tokenport_server.decoder.device import DeviceDecoder
-from tokenport_server.decoder.weights import AdapterWeights
+from tokenport_server.decoder.reader import Adapter
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import Ints, PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
@@ -44,7 +44,7 @@ class GraphedDecoder:
     def kv_bytes_per_token(self) -> int:
         return self._decoder.kv_bytes_per_token
 
-    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
+    def set_adapter(self, slot: int, adapter: Adapter) -> None:
         self._decoder.set_adapter(slot, adapter)
 
     @torch.inference_mode(False)  # so that a caller in any mode may write to the buffers
@@ -61,7 +61,7 @@ class GraphedDecoder:
         batches = [_pad(empty, size, self._spare_block) for size in sizes]
         device = self._decoder.device
         self._inputs = torch.empty(buffer_size(batches[-1]), dtype=torch.int64, device=device)
-        self._logits = torch.empty(sizes[-1], self._decoder.shape.vocab, dtype=torch.float32, device=device)
+        self._logits = torch.empty(sizes[-1], self._decoder.vocab, dtype=torch.float32, device=device)
 
         capture = self._new_capture()  # a pool of memory does not outlive its graphs
         # Largest first, so that the others fit in the memory that it leaves.

@@ -5,13 +5,13 @@ The figures are fixed, so that the same requests are always planned in the same 
 
 import torch
 
-from tokenport_server.options import Way
+from tokenport_server.options import RunnerName
 
 DRAFTED_ROWS = 32  # the most in a GPU's step with drafts
 
 
-def step_costs(way: Way, device: torch.device) -> tuple[float, ...]:
-    if way == "fused" and device.type == "cpu":  # a few rows hide behind reading the weights; more are arithmetic
+def step_costs(runner: RunnerName, device: torch.device) -> tuple[float, ...]:
+    if runner == "fused" and device.type == "cpu":  # a few rows hide behind reading the weights; more are arithmetic
         return tuple(1 + 0.07 * min(more, 3) + 0.16 * max(more - 3, 0) for more in range(12))
     if device.type == "cuda":  # rows are nearly free, but the host falls into step, and waits for each draw
         return (1, *(1.3 + 0.03 * more for more in range(1, DRAFTED_ROWS)))

@@ -27,21 +27,21 @@ def _follow(inbox: "SimpleQueue[bytes]") -> None:
     from tokenport_server.errors import MemoryShortage, StartupError, one_line
     from tokenport_server.hardware import is_out_of_memory
     from tokenport_server.startup.link import Link
-    from tokenport_server.startup.opening import open_checkpoint
-    from tokenport_server.startup.rank import Rank, map_weights
+    from tokenport_server.startup.loading import open_checkpoint
+    from tokenport_server.startup.parallel import Rank
 
     options, orders, port = pickle.loads(inbox.get())
     link = Link(orders.rank, options.tensor_parallel, port)
     try:
         torch.set_num_threads(orders.threads)
         checkpoint = open_checkpoint(options)
-        rank = Rank(map_weights(checkpoint, orders), checkpoint.quantization, orders, link)
+        rank = Rank(checkpoint.source(orders.device, orders.dtype), checkpoint.quantization, orders, link)
     except Exception as error:
         cause = str(error) if isinstance(error, StartupError) else one_line(error)
         link.report(cause, isinstance(error, MemoryShortage) or is_out_of_memory(error))
         threading.Event().wait()  # the first rank says it, and ends all
     link.report()
-    link.join(orders.device, checkpoint.config.hidden_size)
+    link.join(orders.device, orders.whole.hidden)
     torch.set_num_threads(1)
     while True:
         method, arguments = pickle.loads(inbox.get())

@@ -8,75 +8,89 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 import torch.distributed
 
 from tokenport_server.decoder.contract import Capacity
-from tokenport_server.decoder.extract import can_fuse, first_layer_only
-from tokenport_server.decoder.shard import divide
-from tokenport_server.decoder.weights import AdapterWeights
+from tokenport_server.decoder.description import Attention, Decoder, find
+from tokenport_server.decoder.reader import Reader
+from tokenport_server.decoder.shard import shard
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.checkpoint import Checkpoint
-from tokenport_server.hardware import choose_dtype
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.options import EngineOptions
 from tokenport_server.startup.link import Link
-from tokenport_server.startup.probe import Probe
-from tokenport_server.startup.rank import Orders, Rank, map_weights
-from tokenport_server.startup.verified import Verified
+from tokenport_server.startup.loaded import make_decoder
+from tokenport_server.startup.plan import Plan
+from tokenport_server.weights.lora import LowRank
+from tokenport_server.weights.quantized.quantization import Quantization
+from tokenport_server.weights.source import Source
 
 _log = logging.getLogger(__name__)
 
 
-def load_parallel(checkpoint: Checkpoint, options: EngineOptions, device: torch.device, threads: int) -> Verified:
-    """There is no slower way to fall back to: a model that needs several devices would not fit there."""
+@dataclass(frozen=True)
+class Orders:
+    """What the first rank has decided for one rank."""
+
+    rank: int
+    trial: Decoder
+    whole: Decoder
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+
+
+class Rank:
+    """Every rank gets the same calls in the same order. It runs the check's trial until `end_trial`."""
+
+    def __init__(self, source: Source, quantization: Quantization | None, orders: Orders, link: Link) -> None:
+        device, dtype, threads = orders.device, orders.dtype, orders.threads
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._running, _ = make_decoder(orders.trial, Reader(source, device, dtype), threads, link.reduce)
+        reader = Reader(source, device, dtype, quantization)
+        self.whole, self.set_adapter = make_decoder(orders.whole, reader, threads, link.reduce)
+
+    def end_trial(self) -> None:
+        self._running = self.whole
+
+    def allocate(self, capacity: Capacity) -> None:
+        self._running.allocate(capacity)
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        return self._running.forward(batch)
+
+
+def start_ranks(
+    plan: Plan, checkpoint: Checkpoint, options: EngineOptions, device: torch.device, dtype: torch.dtype, threads: int
+) -> "ParallelDecoder":
     ranks = options.tensor_parallel
-    _check_model(checkpoint, options, device)
-    shares = divide(checkpoint.config, ranks)
-    dtype = choose_dtype(options.dtype, device, checkpoint.dtype, checkpoint.parameters, fused=True)
     orders = [
-        Orders(rank, share, place, dtype, max(threads // ranks, 1))
-        for rank, (share, place) in enumerate(zip(shares, _devices(device, ranks), strict=True))
+        Orders(
+            rank, shard(plan.trial, rank, ranks), shard(plan.whole, rank, ranks), place, dtype, threads // ranks or 1
+        )
+        for rank, place in enumerate(_devices(device, ranks))
     ]
     link = Link(0, ranks)
     followers = _Followers(options, orders[1:], link.port)
     try:
         torch.set_num_threads(orders[0].threads)
-        source = map_weights(checkpoint, orders[0])
-        with first_layer_only(source):
-            probe = Probe(source, checkpoint.max_positions, in_float32=device.type == "cpu")
-        first = Rank(source, checkpoint.quantization, orders[0], link)
+        first = Rank(plan.source, checkpoint.quantization, orders[0], link)
         for rank in range(1, ranks):
             link.wait_for(rank)
-        link.join(device, checkpoint.config.hidden_size)
-        # A GPU holds only its own rank's cache, and the first has the largest. On a CPU all share one memory.
-        kv_heads = sum(len(share.kv_heads) for share in (shares if device.type == "cpu" else shares[:1]))
-        decoder = ParallelDecoder(first, followers, first.kv_bytes_per_token // len(shares[0].kv_heads) * kv_heads)
-        probe.check_paged(decoder)
-        decoder.end_trial()
+        link.join(device, plan.whole.hidden)
     except BaseException:
         followers.close()
         raise
-    return Verified("fused", decoder, dtype, probe.vocab_size)
-
-
-def _check_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.device) -> None:
-    quantization = checkpoint.quantization
-    if not can_fuse(checkpoint.config):
-        cause = f"this {checkpoint.config.model_type} model"
-    elif quantization and not quantization.fuses(device):
-        cause = f"{quantization.name} weights on {device.type}"
-    elif checkpoint.fastest_way != "fused":
-        cause = "an adapter that cannot be merged"
-    elif options.runner not in (None, "fused") or options.attn_implementation or options.device_map:
-        cause = "the --runner, --attn-implementation or --device-map given"
-    else:
-        return
-    raise StartupError(
-        f"--tensor-parallel shards the fused decoder, which does not run with {cause}. Give --device-map auto instead."
-    )
+    # A GPU holds only its own rank's cache, and the first has the largest. On a CPU all share one memory.
+    widths = [sum(each.kv_heads * each.head_dim for each in find(Attention, own.whole)) for own in orders]
+    share = sum(widths) / widths[0] if device.type == "cpu" else 1
+    return ParallelDecoder(first, followers, round(first.whole.kv_bytes_per_token * share))
 
 
 def _devices(first: torch.device, ranks: int) -> list[torch.device]:
@@ -147,9 +161,9 @@ class ParallelDecoder:
         self._followers.call("allocate", capacity)
         self._first.allocate(capacity)
 
-    def set_adapter(self, slot: int, adapter: AdapterWeights) -> None:
-        self._first.set_adapter(slot, adapter)  # first, so that one that it refuses reaches no other rank
-        self._followers.call("set_adapter", slot, adapter)
+    def set_adapter(self, slot: int, terms: Mapping[str, LowRank]) -> None:
+        self._first.set_adapter(slot, terms)  # first, so that one that it refuses reaches no other rank
+        self._followers.call("set_adapter", slot, terms)
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         self._followers.call("forward", batch)

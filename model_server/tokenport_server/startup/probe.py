@@ -1,6 +1,5 @@
-"""The check at load: a way of running a model must give the model's own logits."""
+"""The check at load: a runner must give the model's own logits."""
 
-import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenport_server.decoder.contract import Capacity, PagedModel
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.kernels.batch import PackedBatch
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ _STEPS = [{0: 37}, {1: 13, 0: 28}, {0: 3, 1: 3}, {1: 2, 0: 2}, *[{0: 1, 1: 1}] *
 _LENGTHS = [sum(step.get(sequence, 0) for step in _STEPS) for sequence in (0, 1)]
 _BLOCK_TABLES = np.array([[3, 1, 4], [2, 0, 0]], dtype=np.int32)  # out of order, as in a used cache
 _CAPACITY = Capacity(blocks=5, context_length=3 * BLOCK_SIZE, sequences=2, rows=2 * BLOCK_SIZE)
-_DIGEST_TOKENS = 6
+LENGTH = max(_LENGTHS)
+_FIRST_TOKENS = 6
+_NOT_FINITE = "its logits are NaN or infinite. Its weights are damaged, or they overflow: try another --dtype."
 
 # The error that rounding explains, as a share of the logits' spread, by the dtype of the arithmetic.
 # On SmolLM2, bfloat16 rounding gives up to 0.04, and a wrong rope or one lost norm about 0.3.
@@ -35,7 +37,7 @@ _INT8_TOLERANCE = 0.25  # bitsandbytes rounds activations by what else is in the
 
 
 class Disagreement(Exception):
-    """A way of running a model gave other logits than the model's own."""
+    """A runner gave other logits than the model's own."""
 
 
 @dataclass(frozen=True)
@@ -51,30 +53,41 @@ class Span:
 class Probe:
     """Two sequences, and the logits that the model gave them before anything was done to it.
 
-    With `in_float32`, those are computed in float32 whatever the weights' dtype, and the check is stricter.
+    With `arithmetic`, those are computed in float32 whatever the weights' dtype, and the check allows for the
+    rounding of that dtype alone.
     """
 
-    def __init__(self, model: "PreTrainedModel", max_positions: int | None, *, in_float32: bool = False) -> None:
+    def __init__(
+        self, model: "PreTrainedModel", max_positions: int | None, arithmetic: torch.dtype | None = None
+    ) -> None:
         vocab = model.config.get_text_config().vocab_size
         # A repeated phrase makes a trained model look back, so that attention and positions count.
         phrases = [random.Random(length).choices(range(vocab), k=length // 3 + 1) for length in _LENGTHS]
         self._tokens = [(phrase * 3)[:length][:max_positions] for phrase, length in zip(phrases, _LENGTHS, strict=True)]
-        self._tolerance = _TOLERANCES[torch.float32 if in_float32 else model.dtype]
+        self._tolerance = _TOLERANCES[arithmetic or model.dtype]
         if getattr(model, "is_quantized", False):  # by transformers, whose libraries choose their own arithmetic
             int8 = getattr(model, "is_loaded_in_8bit", False)
             self._tolerance = _INT8_TOLERANCE if int8 else _TOLERANCES[torch.bfloat16]
         inputs = [torch.tensor([tokens], device=model.device) for tokens in self._tokens]
-        with torch.no_grad(), _WidenedWeights() if in_float32 else nullcontext():
+        with torch.no_grad(), _WidenedWeights() if arithmetic else nullcontext():
             self._expected = [_centred(model(input_ids=ids, use_cache=False).logits[0]) for ids in inputs]
         if not all(logits.isfinite().all() for logits in self._expected):
-            raise Disagreement("its logits overflow; try another --dtype")
+            raise Disagreement(_NOT_FINITE)
         self.vocab_size = self._expected[0].shape[-1]
 
     def check_paged(self, model: PagedModel) -> None:
         model.allocate(_CAPACITY)
-        self.check(lambda spans: model.forward(_pack(spans)))
+        self._check(lambda spans: model.forward(_pack(spans)))
 
-    def check(self, forward: Callable[[list[Span]], Tensor]) -> None:
+    def check_own_cache(self, model: OwnCacheModel) -> None:
+        def extend(span: Span) -> Tensor:
+            return model.extend(
+                span.sequence, span.tokens, span.start, span.end, span.end - span.start, len(span.tokens)
+            )
+
+        self._check(lambda spans: torch.cat([extend(span) for span in spans]))
+
+    def _check(self, forward: Callable[[list[Span]], Tensor]) -> None:
         """`forward` runs a step, and returns the logits of all its tokens."""
         errors: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
         for spans in self._steps():
@@ -101,20 +114,23 @@ class Probe:
         return [spans for spans in steps if spans]
 
 
-def answer_digest(model: PagedModel, vocab_size: int) -> str:
-    """Of the very bits of the logits, over a short prompt and one token after it."""
-    tokens = random.Random(0).choices(range(vocab_size), k=_DIGEST_TOKENS)
-    digest = hashlib.sha256()
+def first_logits(model: PagedModel, vocab_size: int) -> Tensor:
+    """Of a short prompt and one token after it. This replaces the model's KV cache."""
+    tokens = random.Random(0).choices(range(vocab_size), k=_FIRST_TOKENS)
     model.allocate(_CAPACITY)
-    for start, end in (0, _DIGEST_TOKENS - 1), (_DIGEST_TOKENS - 1, _DIGEST_TOKENS):
-        digest.update(model.forward(_pack([Span(0, tokens, start, end)])).numpy().tobytes())
-    return digest.hexdigest()
+    spans = Span(0, tokens, 0, _FIRST_TOKENS - 1), Span(0, tokens, _FIRST_TOKENS - 1, _FIRST_TOKENS)
+    logits = torch.cat([model.forward(_pack([span])).to("cpu", copy=True) for span in spans])
+    if not logits.isfinite().all():
+        raise Disagreement(_NOT_FINITE)
+    return logits
 
 
 class _WidenedWeights(TorchFunctionMode):
     """Turn each weight to float32 as it is used, so that the whole model is never held that wide."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[0], torch.nn.Parameter):  # one expert of a stack
+            return func(*args).float()
         return func(*(arg.float() if isinstance(arg, torch.nn.Parameter) else arg for arg in args), **kwargs or {})
 
 

@@ -18,20 +18,21 @@ from platformdirs import user_cache_path
 
 import tokenport_server
 from tokenport_server.decoder.contract import PagedModel
-from tokenport_server.decoder.rounding import round_weights
-from tokenport_server.decoder.saved import Form, read_weights
+from tokenport_server.decoder.reader import Reader
 from tokenport_server.files.fingerprint import fingerprint
-from tokenport_server.hardware import choose_dtype, free_memory
+from tokenport_server.files.locating import read_settings
+from tokenport_server.hardware import free_memory
 from tokenport_server.options import EngineOptions
-from tokenport_server.startup.probe import answer_digest
-from tokenport_server.startup.verified import Facts, Verified
+from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
+from tokenport_server.startup.probe import first_logits
 from tokenport_server.weights.quantized.table import choose_quantization
+from tokenport_server.weights.saved import saved_source
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_HEADER = 10**8  # that safetensors reads
 _LIBRARIES = ("torch", "transformers", "safetensors", "numba", "llvmlite")
-# With any other option set, a model is not read as `read_weights` reads it, or is not run on the fused decoder.
+# With any other option set, a model is not read as `_rebuild` reads it, or is not run on the fused decoder.
 _PLAIN_OPTIONS = {
     *("path", "device", "dtype", "quantize", "runner", "engine", "remember_check"),
     *("context_length", "kv_cache_bytes", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation"),
@@ -41,11 +42,10 @@ _PLAIN_OPTIONS = {
 @dataclass(frozen=True)
 class _Record:
     facts: Facts
-    form: Form
     answer: str
 
 
-def recall(options: EngineOptions, device: torch.device, threads: int) -> tuple[Verified, Facts] | None:
+def recall(options: EngineOptions, device: torch.device, threads: int) -> Loaded | None:
     """Never raises: what is wrong with a model is for the full load to explain."""
     try:
         if not (file := _file(options, device)):
@@ -54,39 +54,42 @@ def recall(options: EngineOptions, device: torch.device, threads: int) -> tuple[
         if seal != _seal(body):
             return None
         record = json.decode(body, type=_Record)
-        return _rebuild(record, options, device, threads), record.facts
+        return _rebuild(record, options, device, threads)
     except Exception:
         _log.debug("No earlier check of this model holds.", exc_info=True)
         return None
 
 
-def remember(options: EngineOptions, device: torch.device, verified: Verified, facts: Facts) -> None:
+def remember(options: EngineOptions, device: torch.device, loaded: Loaded) -> None:
     """Never raises either. This replaces the model's KV cache, so it comes before the real one is made."""
     try:
-        saved_quantized = facts.quantization and not options.quantize
-        if verified.form and not saved_quantized and (file := _file(options, device)):
-            answer = answer_digest(cast(PagedModel, verified.model), verified.vocab_size)
-            body = json.encode(_Record(facts, verified.form, answer))
+        saved_quantized = loaded.facts.quantization and not options.quantize
+        if loaded.facts.description and not saved_quantized and (file := _file(options, device)):
+            body = json.encode(_Record(loaded.facts, _answer(loaded)))
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(_seal(body) + b"\n" + body)
     except Exception:
         _log.debug("The check of this model cannot be remembered.", exc_info=True)
 
 
-def _rebuild(record: _Record, options: EngineOptions, device: torch.device, threads: int) -> Verified:
-    from tokenport_server.decoder.cpu import CpuDecoder
-
-    facts, vocab_size = record.facts, record.form.shape.vocab
-    dtype = choose_dtype(options.dtype, device, getattr(torch, facts.saved_dtype), facts.parameters, fused=True)
+def _rebuild(record: _Record, options: EngineOptions, device: torch.device, threads: int) -> Loaded:
+    facts, dtype = record.facts, getattr(torch, record.facts.dtype)
+    assert facts.description
     if facts.parameters * dtype.itemsize > free_memory(device):
         raise MemoryError("its weights may not fit")
     quantization = choose_quantization(None, options.quantize, options.path)
     # torch's threads spin for each other after every small operation, and the server and gateway are starting too.
     torch.set_num_threads(max(threads - 1, 1))
-    decoder = CpuDecoder(round_weights(read_weights(Path(options.path), record.form, dtype), quantization), threads)
-    if answer_digest(decoder, vocab_size) != record.answer:
+    reader = Reader(saved_source(Path(options.path), None), device, dtype, quantization)
+    loaded = Loaded(*make_decoder(facts.description, reader, threads), facts)
+    if _answer(loaded) != record.answer:
         raise ValueError("its logits have changed")
-    return Verified("fused", decoder, dtype, vocab_size, record.form)
+    return loaded
+
+
+def _answer(loaded: Loaded) -> str:
+    logits = first_logits(cast(PagedModel, loaded.model), loaded.facts.vocab_size)
+    return hashlib.sha256(logits.numpy().tobytes()).hexdigest()
 
 
 def _file(options: EngineOptions, device: torch.device) -> Path | None:
@@ -99,6 +102,8 @@ def _file(options: EngineOptions, device: torch.device) -> Path | None:
     # The kernels check no bounds, so a tensor of another shape must never reach them: the headers give the shapes.
     headers = hashlib.sha256(b"".join(map(_header, sorted(folder.glob("*.safetensors"))))).hexdigest()
     name = f"{fingerprint(folder)}-{headers[:16]}-{options.dtype}-{options.quantize}"
+    if "long_factor" in str(read_settings(folder / "config.json")):  # the context chooses a longrope's table
+        name += f"-{options.context_length}"
     return user_cache_path("tokenport") / "checks" / name
 
 

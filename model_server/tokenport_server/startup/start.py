@@ -13,7 +13,7 @@ from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.step import Runner
 from tokenport_server.errors import MemoryShortage, StartupError, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
-from tokenport_server.hardware import choose_device, count_threads, dtype_name, free_memory, is_out_of_memory
+from tokenport_server.hardware import choose_device, count_threads, free_memory, is_out_of_memory
 from tokenport_server.options import EngineInfo, EngineOptions
 from tokenport_server.runners.adapters import Adapters
 from tokenport_server.runners.paged import FeedingRunner, PagedRunner
@@ -21,8 +21,8 @@ from tokenport_server.runners.per_sequence import PerSequenceRunner
 from tokenport_server.runners.sampler import Sampler
 from tokenport_server.runners.step_costs import step_costs
 from tokenport_server.startup.capacity import choose_context, plan_capacity
+from tokenport_server.startup.loaded import Loaded
 from tokenport_server.startup.remembered import recall, remember
-from tokenport_server.startup.verified import Facts, Verified
 from tokenport_server.startup.warm_up import warm_up
 
 if TYPE_CHECKING:
@@ -48,9 +48,10 @@ def start_runner(
     """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
     try:
-        verified, facts = _load(options, device, lent)
-        capacity, adapters = _prepare(options, device, verified, facts)
-        token_bytes = verified.model.kv_bytes_per_token
+        loaded = _load(options, device, lent)
+        model, facts = loaded.model, loaded.facts
+        capacity, adapters = _prepare(options, device, loaded)
+        token_bytes = model.kv_bytes_per_token
     except StartupError:
         raise
     except Exception as error:
@@ -63,53 +64,56 @@ def start_runner(
 
     info = EngineInfo(
         device=str(device),
-        dtype=dtype_name(verified.dtype),
+        dtype=facts.dtype,
         quantization=facts.quantization,
-        runner=verified.way,
+        runner=facts.runner,
         context_length=capacity.context_length,
-        vocab_size=verified.vocab_size,
+        vocab_size=facts.vocab_size,
         kv_cache_tokens=capacity.blocks * BLOCK_SIZE,
         kv_cache_bytes=capacity.blocks * BLOCK_SIZE * token_bytes,
     )
-    if device.type == "cpu" and verified.way == "fused":
+    if device.type == "cpu" and facts.runner == "fused":
         from tokenport_server.kernels.cpu.sampling import draw
 
         torch.set_num_threads(1)  # the decoder has its own threads
     else:
         from tokenport_server.kernels.sampling import draw
     sampler = Sampler(vocabulary(), draw)
-    if isinstance(verified.model, OwnCacheModel):
-        return Started(PerSequenceRunner(verified.model, sampler, adapters.slots), info, capacity, False, adapters)
+    if isinstance(model, OwnCacheModel):
+        return Started(PerSequenceRunner(model, sampler, adapters.slots), info, capacity, False, adapters)
     # A CPU has no time to spare while the model runs, and other ranks would need the drawn tokens too.
     kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
-    costs = step_costs(verified.way, device) if options.speculation else ()
-    runner = kind(verified.model, sampler, adapters.slots, costs)
+    costs = step_costs(facts.runner, device) if options.speculation else ()
+    runner = kind(model, sampler, adapters.slots, costs)
     if device.type == "cuda":
         warm_up(runner, capacity)
     return Started(runner, info, capacity, True, adapters)
 
 
-def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None") -> tuple[Verified, Facts]:
+def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None") -> Loaded:
     threads = options.threads or count_threads()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
     if recalled := recall(options, device, threads):
         return recalled
-    from tokenport_server.startup.opening import load_and_check  # it brings transformers, which takes seconds
+    from tokenport_server.startup.loading import Loader, open_checkpoint  # it brings transformers, which takes seconds
 
     torch.set_num_threads(threads)
-    verified, facts = load_and_check(options, device, threads, lent)
-    remember(options, device, verified, facts)
-    return verified, facts
+    loaded = Loader(lent or open_checkpoint(options), options, device, threads).load()
+    remember(options, device, loaded)
+    return loaded
 
 
-def _prepare(
-    options: EngineOptions, device: torch.device, verified: Verified, facts: Facts
-) -> tuple[Capacity, Adapters]:
-    model, context = verified.model, choose_context(options.context_length, facts.max_positions)
-    adapters = Adapters(model, facts.linear_shapes, verified.dtype, device, fused=verified.way == "fused")
+def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tuple[Capacity, Adapters]:
+    model, facts = loaded.model, loaded.facts
+    # The CPU kernels read bfloat16 fastest, whatever the base has.
+    narrow = facts.runner == "fused" and device.type == "cpu" and facts.dtype != "float32"
+    adapters = Adapters(
+        loaded.set_adapter, facts.linear_shapes, torch.bfloat16 if narrow else getattr(torch, facts.dtype)
+    )
     if options.adapter:
         adapters.keep_to(options.adapter, applied=facts.adapter_applied)
+    context = choose_context(options.context_length, facts.max_positions)
     capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)

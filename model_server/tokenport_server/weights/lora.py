@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tokenport_server.decoder.weights import LowRank
 from tokenport_server.errors import StartupError, one_line
 from tokenport_server.files.peft_adapter import adapter_settings, adapter_weights_file
 from tokenport_server.files.wrapper_names import WrapperNames
@@ -39,6 +38,14 @@ _UNBATCHABLE = (
 )
 _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Adds x @ a.T @ b.T to a linear layer's outputs. The adapter's scaling is already in `b`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank], in the dtype of `a`
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,16 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from tokenport_server.files.wrapper_names import text_names
 from tokenport_server.kernels.quantized import Quantized
 
 ALL = slice(None)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,21 +27,23 @@ class Stored:
     What they return may be a view of their owner's memory.
     """
 
-    shape: tuple[int, ...]
-    read: Callable[[slice | int], Tensor | Quantized]  # a Quantized is always [outputs, inputs]
+    measure: Callable[[], tuple[int, ...]]  # in some formats, the shape is known only by reading
+    read: Callable[[Any], Tensor | Quantized]  # a Quantized is always [outputs, inputs]
     # As floats, for the check at load. Where the format has a library, that widens them and not our own reader.
-    widen: Callable[[slice | int], Tensor]
+    widen: Callable[[Any], Tensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.measure()
 
     @staticmethod
-    def floats(shape: tuple[int, ...], read: Callable[[slice | int], Tensor]) -> "Stored":
-        return Stored(tuple(shape), read, read)
+    def of(tensor: Tensor) -> "Stored":
+        held = torch.atleast_1d(tensor.detach())
+        return Stored(partial(tuple, held.shape), held.__getitem__, held.__getitem__)
 
 
 Source = Mapping[str, Stored]
 
-# Where a model with a vision tower keeps its text model, in its files or in memory.
-_TEXT_MODEL = re.compile(r"(model\.language_model|language_model\.model|model\.text_model)\.")
-_TEXT_HEAD = "language_model.lm_head."
 # From the names in published files to those in memory.
 _RENAMED = [
     (re.compile(pattern), name)
@@ -57,22 +62,13 @@ _STACK = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?")
 _RANDOM_ROWS = 1024
 
 
-def text_name(name: str) -> str | None:
-    """Of a tensor or a module in a model with a vision tower. None if it is not the text model's."""
-    if prefix := _TEXT_MODEL.match(name):
-        return "model." + name[prefix.end() :]
-    return name.removeprefix("language_model.") if name.startswith((_TEXT_HEAD, "lm_head.")) else None
-
-
-def renamed(saved: Source) -> Source:
-    """The text model's tensors, under their names in memory."""
-    wrapped = any(map(_TEXT_MODEL.match, saved))
+def renamed(saved: Mapping[str, T]) -> dict[str, T]:
+    """The text model's tensors or modules, under their names in memory."""
     source = {}
-    for key, stored in saved.items():
-        if name := text_name(key) if wrapped else key:
-            for pattern, replacement in _RENAMED:
-                name = pattern.sub(replacement, name)
-            source[name] = stored
+    for key, name in text_names(saved).items():
+        for pattern, replacement in _RENAMED:
+            name = pattern.sub(replacement, name)
+        source[name] = saved[key]
     return source
 
 
@@ -94,7 +90,9 @@ def split_experts(source: Source) -> Source:
             shape = (len(range(outputs)[rows]), *inputs)
             for expert in range(stored.shape[0]):
                 readers = (partial(_of_expert, read, expert, interleaved, rows) for read in (stored.read, stored.widen))
-                split[f"{module}.{expert}.{part}_proj.{'bias' if bias else 'weight'}"] = Stored(shape, *readers)  # type: ignore[arg-type]
+                split[f"{module}.{expert}.{part}_proj.{'bias' if bias else 'weight'}"] = Stored(
+                    partial(tuple, shape), *readers
+                )  # type: ignore[arg-type]
     return split
 
 
@@ -107,13 +105,13 @@ def _of_expert(
 
 def held_source(tensors: Mapping[str, Tensor]) -> Source:
     """Of a model that is in memory, from its `state_dict`."""
-    return renamed({name: Stored.floats(each.shape, each.detach().__getitem__) for name, each in tensors.items()})
+    return renamed({name: Stored.of(each) for name, each in tensors.items()})
 
 
 def random_source(shapes: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> Source:
     """From the `state_dict` of a model on the meta device. Every rank draws the same numbers."""
-    draw = partial(_draw, device=device, dtype=dtype)
-    return renamed({name: Stored.floats(t.shape, partial(draw, name, t.shape)) for name, t in shapes.items()})
+    draws = {name: partial(_draw, name, each.shape, device=device, dtype=dtype) for name, each in shapes.items()}
+    return renamed({name: Stored(partial(tuple, shapes[name].shape), draw, draw) for name, draw in draws.items()})
 
 
 def _draw(name: str, shape: torch.Size, rows: slice | int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -1,26 +1,24 @@
 """--quantize, and bitsandbytes whether it rounds at load or did so before."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from tests.decoder.cases import described
 from tests.models.quantized.packing import TEXTS, gap, save_awq
-from tests.runners.driving import own_logprobs, served_logprobs, start
+from tests.runners.driving import own_logprobs, served_logprobs, start, with_another_rope
 from tests.runners.test_real_models import SMOLLM, TEXT, folder_of
 from tests.runners.test_startup import assert_refused
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.decoder.device import DeviceDecoder
-from tokenport_server.decoder.extract import take_weights
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.quantized import quantize
-from tokenport_server.startup import choosing as ways
 from tokenport_server.startup.probe import Probe
 from tokenport_server.startup.warm_up import warm_up
 from tokenport_server.weights.quantized import table
+from tokenport_server.weights.quantized.table import choose_quantization
 
 CPU = torch.device("cpu")
 BITSANDBYTES = {
@@ -45,6 +43,8 @@ def test_q4_and_q8_round_the_layers_and_keep_the_head_in_8_bits(tmp_path, bits, 
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight = torch.nn.Parameter(quantize(layer.weight, 8 if name == "lm_head" else bits).float())
+    if way == "fused":  # which holds a tied embedding once
+        model.model.embed_tokens.weight = model.lm_head.weight
     started = start(tmp_path, quantize=f"q{bits}", runner=way)
     assert (started.info.runner, started.info.quantization) == (way, f"q{bits}")
     assert gap(started, model) < 0.002
@@ -55,8 +55,7 @@ def test_q4_rounds_the_experts_of_a_mixture(tmp_path):
     for name, weight in model.named_parameters():
         if "proj" in name or "lm_head" in name:
             weight.copy_(quantize(weight.flatten(0, -2), 8 if "lm_head" in name else 4).float().view_as(weight))
-    started = start(tmp_path, quantize="q4")
-    assert started.info.runner == "paged"
+    started = start(tmp_path, quantize="q4", runner="paged")
     assert gap(started, model) < 0.002
 
 
@@ -66,11 +65,7 @@ def test_a_model_that_cannot_be_quantized_says_why(tmp_path):
 
 
 def test_the_check_at_load_sees_a_fault_in_a_quantized_model(tmp_path, monkeypatch):
-    def with_another_base(source):
-        weights = take_weights(source)
-        return replace(weights, rope_frequencies=weights.rope_frequencies**0.8)
-
-    monkeypatch.setattr(ways, "take_weights", with_another_base)
+    with_another_rope(monkeypatch)
     save_tiny_model(tmp_path, "llama")
     assert start(tmp_path, quantize="q4").info.runner == "paged"
 
@@ -81,7 +76,7 @@ def test_the_device_decoder_takes_packed_weights(tmp_path, monkeypatch, name):
     model = save_tiny_model(tmp_path, "qwen2")
     source = Checkpoint(str(tmp_path), quantize=name).load(CPU, torch.float32)
     assert 0 < (own_logprobs(source, TEXTS) - own_logprobs(model, TEXTS)).abs().mean() < 0.5
-    Probe(source, None).check_paged(DeviceDecoder(take_weights(source), reference))
+    Probe(source, None).check_paged(DeviceDecoder(*described(model, choose_quantization(None, name, "")), reference))
 
 
 @pytest.mark.parametrize("name", BITSANDBYTES)

@@ -46,15 +46,20 @@ def test_gptq_runs_on_the_fused_decoder(tmp_path, options):
     assert_serves(tmp_path, model, "fused", f"gptq-{options.get('bits', 4)}bit")
 
 
-@pytest.mark.parametrize("unlike", [{"seed": 1}, None], ids=["another order", "unquantized"])
-def test_layers_that_cannot_be_joined_take_the_paged_path(tmp_path, caplog, unlike):
+def test_layers_beside_an_unquantized_one_are_widened_to_join_it(tmp_path):
     model = tiny_model("llama")
-    save_gptq(tmp_path, model, act_order=True, layers=lambda name: unlike if "1.self_attn.k" in name else {})
+    save_gptq(tmp_path, model, act_order=True, layers=lambda name: None if "1.self_attn.k" in name else {})
+    assert_serves(tmp_path, model, "fused", "gptq-4bit")
+
+
+def test_layers_that_cannot_be_joined_take_the_paged_runner(tmp_path, caplog):
+    model = tiny_model("llama")
+    save_gptq(tmp_path, model, act_order=True, layers=lambda name: {"seed": 1} if "1.self_attn.k" in name else {})
     assert_serves(tmp_path, model, "paged", "gptq-4bit")
     assert "read the same inputs" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("gemma2", "paged"), ("lfm2", "per-sequence")])
+@pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2", "per-sequence")])
 def test_other_architectures_run_packed(tmp_path, name, way):
     model = tiny_model(name, **{"block_auto_adjust_ff_dim": False} if name == "lfm2" else {})
     save_gptq(tmp_path, model, act_order=True)
@@ -202,7 +207,7 @@ def test_shards_may_split_a_layer_and_a_missing_one_is_named(tmp_path):
 
 def test_weights_for_another_config_are_refused(folder):
     edit_config(folder, intermediate_size=128)
-    assert_refused(folder, "lacks 6 of the weights")
+    assert_refused(folder, "lacks weights that its config describes")
 
 
 def test_the_memory_check_counts_packed_sizes(folder, monkeypatch):

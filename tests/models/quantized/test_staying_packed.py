@@ -11,7 +11,7 @@ from tests.tiny_models import tiny_model
 from tokenport_server.decoder import cpu
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.kernels import reference
-from tokenport_server.startup import choosing as ways
+from tokenport_server.startup import loaded
 
 CLOSE = 0.01
 
@@ -28,7 +28,7 @@ def gguf(kind):
 def tensors_in(holder):
     if isinstance(holder, torch.Tensor):
         return {holder}
-    ours = type(holder).__module__.startswith("tokenport_server")
+    ours = type(holder).__module__.startswith("tokenport_server") and hasattr(holder, "__dict__")
     parts = vars(holder).values() if ours else holder if isinstance(holder, list) else ()
     return set().union(*map(tensors_in, parts))
 
@@ -57,12 +57,12 @@ def test_the_cpu_kernels_get_codes(tmp_path, monkeypatch, save, bits, head_bits)
 def test_the_device_decoder_holds_no_more_than_the_file(tmp_path, monkeypatch, tied):
     sizes = []
 
-    def on_torch(weights, *_):
-        decoder = DeviceDecoder(weights, reference)
+    def on_torch(description, reader, *_):
+        decoder = DeviceDecoder(description, reader, reference)
         sizes.append(sum(tensor.nbytes for tensor in tensors_in(decoder)))
         return decoder
 
-    monkeypatch.setattr(ways, "make_decoder", on_torch)
+    monkeypatch.setattr(loaded, "make_form", on_torch)
     model = tiny_model("llama", tie_word_embeddings=tied)
     path = gguf(Type.Q4_0)(tmp_path, model)
     started = start(path, dtype="float32")

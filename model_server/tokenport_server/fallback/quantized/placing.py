@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from tokenport_server.fallback.quantized.experts import (
@@ -19,19 +17,24 @@ from tokenport_server.fallback.quantized.experts import (
     are_plain_experts,
     sort_experts,
 )
-from tokenport_server.fallback.quantized.linear import DeferredLinear, QuantizedLinear
-from tokenport_server.files.locating import stored_weights
+from tokenport_server.fallback.quantized.linear import QuantizedLinear
 from tokenport_server.kernels.quantized import Quantized
 from tokenport_server.weights.quantized.quantization import Quantization, Saved
 from tokenport_server.weights.quantized.table import round_head
+from tokenport_server.weights.saved import by_module, saved_tensors
+from tokenport_server.weights.source import ALL
 
 
-def weight_bytes(outline: PreTrainedModel, quantization: Quantization, device: torch.device, dtype: torch.dtype) -> int:
+def weight_bytes(
+    outline: PreTrainedModel, quantization: Quantization, device: torch.device, dtype: torch.dtype, *, fused: bool
+) -> int:
     """About what the loaded model takes, allowing half a bit for each weight's share of the scales."""
     head = outline.get_output_embeddings()
     packed = sum(layer.weight.numel() for _, layer in _linear_layers(outline) if layer is not head)
-    # transformers gathers unquantized experts in the host's memory, all of them, before they can be rounded.
-    if quantization.read or (quantization.round and device.type != "cpu"):
+    # Off the fused decoder, transformers gathers all unquantized experts in the host's memory before they are rounded.
+    if fused:
+        packed += sum(weight.numel() for weight in outline.parameters() if weight.ndim == 3)
+    elif quantization.read or (quantization.round and device.type != "cpu"):
         packed += sum(weight.numel() for _, experts in _mixtures(outline) for weight in experts.parameters())
     return int(packed * (quantization.bits + 0.5) / 8) + (outline.num_parameters() - packed) * dtype.itemsize
 
@@ -79,7 +82,6 @@ class PackedFiles:
         outline: PreTrainedModel,
         device: torch.device,
         dtype: torch.dtype,
-        deferred: bool = False,
     ) -> None:
         transposed = any(isinstance(layer, Conv1D) for layer in outline.modules())  # GPT-2's are [inputs, outputs]
         self.tensors: dict[str, Tensor] = {}
@@ -87,7 +89,8 @@ class PackedFiles:
         self._experts: dict[int, tuple[str, list[Expert]]] = {}
         mixtures: dict[str, dict[str, QuantizedLinear]] = defaultdict(dict)
         gathers_experts = bool(_mixtures(outline))
-        for module, saved in _read_modules(folder).items():
+        for module, stored in by_module(saved_tensors(folder)).items():
+            saved = {name: each.widen(ALL) for name, each in stored.items()}
             try:
                 weight = read(saved)
             except KeyError as error:
@@ -100,7 +103,7 @@ class PackedFiles:
                 continue
             else:
                 stand_in = _stand_in(dtype).expand(weight.shape)
-                layer = DeferredLinear(partial(read, saved), weight.shape) if deferred else QuantizedLinear(weight)
+                layer = QuantizedLinear(weight)
                 self._layers[stand_in.data_ptr()] = module, layer.to(device)
                 bias = {"bias": saved["bias"]} if "bias" in saved else {}
                 saved = {"weight": stand_in.T if transposed else stand_in, **bias}
@@ -137,19 +140,6 @@ def _stand_in(dtype: torch.dtype) -> Tensor:
 
 def _mixtures(model: nn.Module) -> list[tuple[str, Any]]:
     return [(name, module) for name, module in model.named_modules() if are_plain_experts(module)]
-
-
-def _read_modules(folder: Path) -> dict[str, dict[str, Tensor]]:
-    """The tensors are views of their files, so they take no memory of their own."""
-    names = stored_weights(folder)
-    if not names:
-        raise FileNotFoundError("it has no file of weights")
-    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name in names:
-        for key, tensor in load_state_dict(str(folder / name)).items():
-            module, _, last = key.rpartition(".")
-            modules[module][last] = tensor
-    return modules
 
 
 def _linear_layers(model: nn.Module, exactly: bool = True) -> list[tuple[str, Any]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import read_settings
 from tokenport_server.kernels.quantized import GROUP, Quantized, quantize
-from tokenport_server.weights.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq
+from tokenport_server.weights.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
 from tokenport_server.weights.quantized.quantization import Quantization, Settings
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _SAVED: dict[str, Callable[[Settings], Quantization]] = {
     "compressed-tensors": compressed_tensors.describe,
     "fp8": fp8.describe,
     "gptq": gptq.describe,
+    "mxfp4": mxfp4.describe,
 }
 
 # By the value of --quantize.

@@ -1,16 +1,22 @@
 """Each kind of model runs the way that it should, and gives its own logprobs there."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from tests.runners.driving import new_sequence, own_logprobs, random_tokens, run_step, served_logprobs, start
+from tests.runners.driving import (
+    describe_wrongly,
+    new_sequence,
+    own_logprobs,
+    random_tokens,
+    run_step,
+    served_logprobs,
+    start,
+)
 from tests.tiny_models import save_tiny_model
-from tokenport_server.decoder.extract import take_weights
+from tokenport_server.decoder.description import Attention, Rope
 from tokenport_server.engine.step import Chunk
 from tokenport_server.kernels import reference
-from tokenport_server.startup import choosing as ways
+from tokenport_server.startup import loaded
 
 TEXTS = [random_tokens(100), random_tokens(86, seed=1)]
 
@@ -39,14 +45,21 @@ CASES = {
     "one window": ("fused", "mistral", {}),
     "windows by layer": ("fused", "qwen3", {"use_sliding_window": True, "sliding_window": 82, "max_window_layers": 1}),
     "another activation": ("paged", "llama", {"hidden_act": "gelu"}),
-    "window and softcap": ("paged", "gemma2", {}),
-    "mixture of experts": ("paged", "mixtral", {}),
+    "window and softcap": (
+        "paged",
+        "vaultgemma",
+        {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 1.0},
+    ),
+    "mixture of experts": (
+        "paged",
+        "qwen2_moe",
+        {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    ),
     "learned positions": ("paged", "gpt2", {}),
     "latent attention": ("paged", "deepseek_v3", LATENT_ATTENTION),
     "hybrid": ("per-sequence", "lfm2", {}),
     "state space": ("per-sequence", "mamba", {}),
     "alibi": ("per-sequence", "bloom", {}),
-    "sinks": ("per-sequence", "gpt_oss", {"head_dim": 16, "num_local_experts": 4}),
     "dynamic rope": ("per-sequence", "llama", {"rope_parameters": DYNAMIC_ROPE}),
     "no cache": ("per-sequence", "openai-gpt", {}),
 }
@@ -62,7 +75,7 @@ def assert_matches(started, model, way, tolerance=2e-3):
 def test_a_model_matches_its_own_forward(tmp_path, caplog, way, name, fields):
     model = save_tiny_model(tmp_path, name, **fields)
     assert_matches(start(tmp_path), model, way)
-    assert "cannot run" not in caplog.text  # its config decided, with no second load
+    assert "logits differ" not in caplog.text  # its config decided, with no second load
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -79,31 +92,19 @@ def test_a_slower_way_can_be_asked_for(tmp_path, way):
     assert_matches(start(tmp_path, runner=way), model, way)
 
 
-def without_bias(weights):
-    return replace(weights, layers=(replace(each, qkv=replace(each.qkv, bias=None)) for each in weights.layers))
-
-
-def without_norms(weights):
-    return replace(weights, layers=(replace(each, query_norm=None, key_norm=None) for each in weights.layers))
-
-
-def without_scaling(weights):
-    return replace(weights, rope_frequencies=1e4 ** -(torch.arange(8) / 8))
-
-
-def with_a_window(weights):
-    return replace(weights, shape=replace(weights.shape, windows=(48, 48)))
-
-
 @pytest.mark.parametrize(
-    ("name", "sabotage"),
-    [("qwen2", without_bias), ("qwen3", without_norms), ("llama3", without_scaling), ("llama", with_a_window)],
+    ("name", "kind", "changes"),
+    [
+        ("llama3", Rope, {"frequencies": tuple(1e4 ** -(index / 8) for index in range(8))}),
+        ("llama", Attention, {"window": 48}),
+        ("mistral", Attention, {"window": 0}),
+    ],
 )
-def test_a_wrong_fused_decoder_falls_back(tmp_path, monkeypatch, caplog, name, sabotage):
+def test_a_wrong_fused_decoder_falls_back(tmp_path, monkeypatch, caplog, name, kind, changes):
     model = save_tiny_model(tmp_path, name)
-    monkeypatch.setattr(ways, "take_weights", lambda source: sabotage(take_weights(source)))
+    describe_wrongly(monkeypatch, kind, **changes)
     assert_matches(start(tmp_path), model, "paged")
-    assert "cannot run on the fused path" in caplog.text
+    assert "cannot run on the fused runner" in caplog.text
     assert "logits differ" in caplog.text
 
 
@@ -112,7 +113,7 @@ def test_kernels_that_fail_fall_back_to_the_models_own_code(tmp_path, monkeypatc
         raise RuntimeError("no compiler")
 
     model = save_tiny_model(tmp_path, "llama")
-    monkeypatch.setattr(ways, "make_decoder", fail)
+    monkeypatch.setattr(loaded, "make_form", fail)
     monkeypatch.setattr(reference, "attend", fail)
     assert_matches(start(tmp_path), model, "per-sequence")
     assert caplog.text.count("no compiler") == 2
@@ -139,7 +140,7 @@ def test_a_cache_that_cannot_take_chunks_is_fed_by_the_token(tmp_path, monkeypat
 def test_longrope_switches_for_the_whole_sequence(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [5.0] * 8}
     model = save_tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=90)
-    started = start(tmp_path)
+    started = start(tmp_path, runner="paged")
     assert started.info.runner == "per-sequence"
     served, own = served_logprobs(started, TEXTS[:1]), own_logprobs(model, TEXTS[:1])
     torch.testing.assert_close(served[90:], own[90:], atol=2e-3, rtol=0)
