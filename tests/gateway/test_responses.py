@@ -88,7 +88,7 @@ def test_a_failure_in_mid_stream_is_flat_and_nested(api, sdk, backend):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "store: false"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "store: false"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "input_image"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools[0].type", "web_search"),
     ],
 )
 def test_state_images_and_hosted_tools_are_refused(api, fields, param, words):

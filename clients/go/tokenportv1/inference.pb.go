@@ -387,7 +387,8 @@ type GenerateRequest struct {
 	AddSpecialTokens *bool `protobuf:"varint,27,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	// Leave control tokens out of the answer's text. The default is true. The token that ends a choice is always left out.
 	SkipSpecialTokens *bool `protobuf:"varint,28,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3,oneof" json:"skip_special_tokens,omitempty"`
-	// A form that the answer must have. It does not bind reasoning or tool calls.
+	// A form that the answer must have. It does not bind reasoning or tool calls. An answer that ends, and breaks a
+	// keyword of its schema that could not be enforced, fails the call with the reason SCHEMA_MISMATCH.
 	OutputFormat *OutputFormat `protobuf:"bytes,23,opt,name=output_format,json=outputFormat,proto3" json:"output_format,omitempty"`
 	// The most tokens that the model may think for. It has no effect on a model that does not think.
 	ThinkingBudget *int32 `protobuf:"varint,24,opt,name=thinking_budget,json=thinkingBudget,proto3,oneof" json:"thinking_budget,omitempty"`
@@ -1135,7 +1136,14 @@ type Tool struct {
 	// The JSON Schema of the arguments, as JSON text. Empty means that there are none.
 	Parameters string `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
 	// Refuse a schema that cannot be enforced in full, instead of enforcing what can be.
-	Strict        bool `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	Strict bool `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	// In place of `parameters`: the tool has one argument, `input`, which is a text of this form.
+	//
+	// Types that are valid to be assigned to InputFormat:
+	//
+	//	*Tool_InputRegex
+	//	*Tool_InputGrammar
+	InputFormat   isTool_InputFormat `protobuf_oneof:"input_format"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1197,6 +1205,49 @@ func (x *Tool) GetStrict() bool {
 	}
 	return false
 }
+
+func (x *Tool) GetInputFormat() isTool_InputFormat {
+	if x != nil {
+		return x.InputFormat
+	}
+	return nil
+}
+
+func (x *Tool) GetInputRegex() string {
+	if x != nil {
+		if x, ok := x.InputFormat.(*Tool_InputRegex); ok {
+			return x.InputRegex
+		}
+	}
+	return ""
+}
+
+func (x *Tool) GetInputGrammar() string {
+	if x != nil {
+		if x, ok := x.InputFormat.(*Tool_InputGrammar); ok {
+			return x.InputGrammar
+		}
+	}
+	return ""
+}
+
+type isTool_InputFormat interface {
+	isTool_InputFormat()
+}
+
+type Tool_InputRegex struct {
+	// A regular expression, in Rust's syntax, that the whole text matches.
+	InputRegex string `protobuf:"bytes,5,opt,name=input_regex,json=inputRegex,proto3,oneof"`
+}
+
+type Tool_InputGrammar struct {
+	// A grammar in Lark's syntax. A rule nests in itself at most 8 deep.
+	InputGrammar string `protobuf:"bytes,6,opt,name=input_grammar,json=inputGrammar,proto3,oneof"`
+}
+
+func (*Tool_InputRegex) isTool_InputFormat() {}
+
+func (*Tool_InputGrammar) isTool_InputFormat() {}
 
 // A call of a tool.
 type ToolCall struct {
@@ -3393,14 +3444,18 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x06 \x01(\tR\treasoning\"+\n" +
 	"\vContentPart\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04textB\x06\n" +
-	"\x04part\"t\n" +
+	"\x04part\"\xce\x01\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1e\n" +
 	"\n" +
 	"parameters\x18\x03 \x01(\tR\n" +
 	"parameters\x12\x16\n" +
-	"\x06strict\x18\x04 \x01(\bR\x06strict\"L\n" +
+	"\x06strict\x18\x04 \x01(\bR\x06strict\x12!\n" +
+	"\vinput_regex\x18\x05 \x01(\tH\x00R\n" +
+	"inputRegex\x12%\n" +
+	"\rinput_grammar\x18\x06 \x01(\tH\x00R\finputGrammarB\x0e\n" +
+	"\finput_format\"L\n" +
 	"\bToolCall\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
@@ -3728,6 +3783,10 @@ func file_tokenport_v1_inference_proto_init() {
 	file_tokenport_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
 	file_tokenport_v1_inference_proto_msgTypes[6].OneofWrappers = []any{
 		(*ContentPart_Text)(nil),
+	}
+	file_tokenport_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
+		(*Tool_InputRegex)(nil),
+		(*Tool_InputGrammar)(nil),
 	}
 	file_tokenport_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
 		(*OutputFormat_JsonSchema)(nil),

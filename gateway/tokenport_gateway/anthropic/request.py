@@ -1,38 +1,28 @@
 """A Messages request, as a protobuf one."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.anthropic.content import ContentBlock, block_parts, parts_of, system_parts
 from tokenport_gateway.core.body import Int32, JsonObject
 from tokenport_gateway.core.chat import (
     ROLES,
     TOOL_MODES,
     Content,
-    Part,
     arguments_text,
-    content_parts,
     required,
     template_variables,
-    text_part,
     tool,
+    tool_param,
 )
 from tokenport_gateway.core.errors import unsupported
 from tokenport_gateway.core.sampling import SamplingBody, schema_format
 
 _TOOL_MODES = {**TOOL_MODES, "any": pb.TOOL_CHOICE_REQUIRED, "tool": pb.TOOL_CHOICE_NAMED}
-
-
-class ContentBlock(Part):
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Content = None
-    is_error: bool | None = None
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor")  # a type adds a date to these
 
 
 class Turn(msgspec.Struct):
@@ -83,6 +73,18 @@ class MessagesBody(SamplingBody, kw_only=True):
     example = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
     refused = {**SamplingBody.refused, "mcp_servers": ([],)}
 
+    def offered(self) -> dict[str, MessagesTool]:
+        """By their paths. A tool that the vendor's servers would run is left out, unless the choice demands it."""
+        tools = {f"tools[{i}]": given for i, given in enumerate(self.tools or ())}
+        own = {path: given for path, given in tools.items() if not (given.type or "").startswith(_HOSTED)}
+        choice = self.tool_choice or MessagesToolChoice("auto")
+        if choice.type == "any" and not own:
+            return tools
+        return {path: given for path, given in tools.items() if path in own or given.name == choice.name}
+
+    def param(self, field: str) -> str:
+        return tool_param(super().param(field), list(self.offered())).replace(".parameters", ".input_schema")
+
     def formats(self) -> dict[str, pb.OutputFormat]:
         asked = {
             "output_config.format": self.output_config.format if self.output_config else None,
@@ -98,7 +100,6 @@ class MessagesBody(SamplingBody, kw_only=True):
             r"stop(\[.*)?": r"stop_sequences\1",
             r"chat|input|chat\.messages.*|chat\.continue_final_message": "messages",  # turns are numbered differently
             r"chat\.tool_name": "tool_choice",
-            r"chat\.(tools\[\d+\])\.parameters": r"\1.input_schema",
             r"chat\.(.*)": r"\1",
         }
 
@@ -114,7 +115,8 @@ def generation(body: MessagesBody, request_id: str) -> pb.GenerateRequest:
 
 
 def _conversation(body: MessagesBody) -> pb.Chat:
-    turns = [pb.Message(role=pb.ROLE_SYSTEM, content=content_parts(body.system, "system"))] if body.system else []
+    system = system_parts(body.system)
+    turns = [pb.Message(role=pb.ROLE_SYSTEM, content=system)] if system else []
     turns += [message for i, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{i}].content")]
     if turns and turns[-1].role == pb.ROLE_ASSISTANT and _is_blank(turns[-1]):
         turns.pop()  # continuing it would trim the end of the template's own heading
@@ -123,7 +125,7 @@ def _conversation(body: MessagesBody) -> pb.Chat:
     chat = pb.Chat(
         messages=turns,
         continue_final_message=bool(turns) and turns[-1].role == pb.ROLE_ASSISTANT and not turns[-1].tool_calls,
-        tools=[_tool(given, f"tools[{i}]") for i, given in enumerate(body.tools or ())],
+        tools=[_tool(given, path) for path, given in body.offered().items()],
         chat_template_kwargs=template_variables(variables | (body.chat_template_kwargs or {}), effort),
     )
     if choice := body.tool_choice:
@@ -142,7 +144,7 @@ def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
     for i, block in enumerate(blocks):
         match block.type:
             case "tool_result":
-                result = content_parts(block.content, f"{path}[{i}].content")
+                result = block_parts(block.content, f"{path}[{i}].content")
                 label = [pb.ContentPart(text="Error:")] if block.is_error else []
                 yield pb.Message(role=pb.ROLE_TOOL, tool_call_id=block.tool_use_id, content=[*label, *result])
             case "tool_use":
@@ -151,7 +153,7 @@ def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
             case "thinking" | "redacted_thinking":
                 rest.reasoning += block.thinking or ""
             case _:
-                rest.content.append(text_part(block, f"{path}[{i}]"))
+                rest.content.extend(parts_of(block, f"{path}[{i}]"))
     if not blocks or any(block.type != "tool_result" for block in blocks):
         yield rest
 

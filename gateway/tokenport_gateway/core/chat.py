@@ -21,6 +21,9 @@ ROLES = {
 ToolMode = Literal["auto", "none", "required"]
 TOOL_MODES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+# At these words Claude Code drops the image and goes on. Otherwise it stays, and fails every later request.
+IMAGE_REFUSED = "Could not process image"
 
 
 class Part(msgspec.Struct):
@@ -39,6 +42,8 @@ def content_parts(content: str | Sequence[Part] | None, path: str) -> list[pb.Co
 
 
 def text_part(part: Part, path: str) -> pb.ContentPart:
+    if part.type in _IMAGE_TYPES:
+        raise unsupported(path, f"{IMAGE_REFUSED}: content of type {part.type!r} is not supported; only text is.")
     if part.type not in _TEXT_TYPES:
         raise unsupported(path, f"content of type {part.type[:40]!r} is not supported; only text is.")
     text = part.refusal if part.type == "refusal" else part.text
@@ -48,6 +53,12 @@ def text_part(part: Part, path: str) -> pb.ContentPart:
 def tool(name: str, description: str | None, parameters: JsonObject | None, strict: bool | None) -> pb.Tool:
     schema = "" if parameters is None else json_text(parameters)
     return pb.Tool(name=name, description=description, parameters=schema, strict=bool(strict))
+
+
+def tool_param(param: str, paths: Sequence[str]) -> str:
+    """A field of one of the tools that were offered, by its place in the body. `paths` has each tool's."""
+    head, bracket, rest = param.partition("]")
+    return {f"tools[{i}]": path for i, path in enumerate(paths)}.get(head + bracket, head + bracket) + rest
 
 
 def check_is_function(kind: str, path: str) -> None:

@@ -8,9 +8,15 @@ from tokenport_gateway.core.blocks import Block, BlockEncoder, blocks_of, named_
 from tokenport_gateway.core.body import JsonObject
 from tokenport_gateway.core.errors import ApiError, openai_error
 from tokenport_gateway.responses.request import ResponsesBody
+from tokenport_gateway.responses.tools import InputReader
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc", "custom": "ctc"}
+_EVENT_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+}
 
 
 class ResponseWriter(BlockEncoder):
@@ -18,6 +24,8 @@ class ResponseWriter(BlockEncoder):
         super().__init__()
         self._request_id = request_id
         self._sequence_number = -1
+        self._tools = {each.flat_name: each for each in body.offered()}
+        self._input = InputReader()  # of the open block, if it calls a custom tool
         self._response: JsonObject = {
             "id": f"resp_{request_id}",
             "object": "response",
@@ -52,19 +60,22 @@ class ResponseWriter(BlockEncoder):
         return self._event("created", response=self._response) + self._event("in_progress", response=self._response)
 
     def open(self, block: Block) -> bytes:
+        self._input = InputReader()
         events = self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
         if block.kind != "call":
             events += self._within(block, "content_part.added", part=_part(block))
         return events
 
     def grow(self, block: Block, text: str) -> bytes:
+        if self._kind(block) == "custom" and not (text := self._input.feed(text)):
+            return b""
         scores: JsonObject = {"logprobs": []} if block.kind == "text" else {}
-        return self._within(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, **scores)
+        return self._within(block, f"{_EVENT_NAMES[self._kind(block)]}.delta", delta=text, **scores)
 
     def close(self, block: Block) -> bytes:
-        done = f"{_EVENT_NAMES[block.kind]}.done"
+        done = f"{_EVENT_NAMES[self._kind(block)]}.done"
         if block.kind == "call":
-            events = self._within(block, done, name=block.name, arguments=block.text)
+            events = self._within(block, done, **self._call(block))
         else:
             scores: JsonObject = {"logprobs": []} if block.kind == "text" else {}
             events = self._within(block, done, text=block.text, **scores)
@@ -105,19 +116,27 @@ class ResponseWriter(BlockEncoder):
     def _item(self, block: Block, status: str) -> JsonObject:
         item: JsonObject = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            kind = "custom_tool_call" if self._kind(block) == "custom" else "function_call"
+            return item | {"type": kind, "call_id": block.call_id, **self._call(block)}
         item["content"] = [] if status == "in_progress" else [_part(block)]
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
+    def _kind(self, block: Block) -> str:
+        called = self._tools.get(block.name)
+        return "custom" if called and called.given.type == "custom" else block.kind
+
+    def _call(self, block: Block) -> JsonObject:
+        called = self._tools.get(block.name)
+        call = {"name": called.name if called else block.name}
+        if called and called.namespace_name:
+            call["namespace"] = called.namespace_name
+        is_custom = self._kind(block) == "custom"
+        return call | ({"input": InputReader().feed(block.text)} if is_custom else {"arguments": block.text})
+
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._request_id}{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self._request_id}{block.index}"
 
     def _within(self, block: Block, kind: str, **fields: Any) -> bytes:
         if block.kind != "call":

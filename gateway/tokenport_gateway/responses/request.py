@@ -1,27 +1,26 @@
 """A Responses request, as a protobuf one."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_gateway.core.body import Int32, JsonObject
+from tokenport_gateway.core.body import Int32, JsonObject, json_text
 from tokenport_gateway.core.chat import (
     ROLES,
-    TOOL_MODES,
     Content,
     Role,
     ToolMode,
-    allow_only,
     arguments_text,
-    check_is_function,
     content_parts,
     required,
     template_variables,
-    tool,
+    tool_param,
 )
 from tokenport_gateway.core.errors import ApiError, invalid, unsupported
 from tokenport_gateway.core.sampling import ANY_OBJECT, SamplingBody, schema_format
+from tokenport_gateway.responses.tools import Offered, ResponsesTool, ToolChoice, flat_name, offer, offered_tools
 
 
 class Item(msgspec.Struct):
@@ -32,26 +31,10 @@ class Item(msgspec.Struct):
     summary: Content = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: Any = None
+    input: str | None = None
     output: Content = None
-
-
-class ResponsesTool(msgspec.Struct):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool | None = None
-
-
-class NamedTool(msgspec.Struct):
-    type: str
-    name: str | None = None
-
-
-class ToolChoice(NamedTool, omit_defaults=True):
-    mode: ToolMode | None = None
-    tools: list[NamedTool] | None = None
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -90,6 +73,15 @@ class ResponsesBody(SamplingBody, kw_only=True):
     def text_format(self) -> TextFormat:
         return (self.text and self.text.format) or TextFormat("text")
 
+    def offered(self) -> list[Offered]:
+        return offered_tools(self.tools or (), self.tool_choice)
+
+    def param(self, field: str) -> str:
+        param = super().param(field)
+        if not param.startswith("tools["):
+            return param
+        return tool_param(re.sub(r"input_\w+$", "format.definition", param), [each.path for each in self.offered()])
+
     def formats(self) -> dict[str, pb.OutputFormat]:
         asked = self.text_format
         if asked.type == "text":
@@ -113,35 +105,19 @@ def generation(body: ResponsesBody, request_id: str) -> pb.GenerateRequest:
         if getattr(body, name):
             raise _stateless(name)
     effort = body.reasoning.effort if body.reasoning else None
-    chat = pb.Chat(
-        messages=_turns(body),
-        tools=[
-            tool(_function_name(given, f"tools[{i}]"), given.description, given.parameters, given.strict)
-            for i, given in enumerate(body.tools or ())
-        ],
-        chat_template_kwargs=template_variables(body.chat_template_kwargs, effort),
-    )
+    chat = pb.Chat(messages=_turns(body), chat_template_kwargs=template_variables(body.chat_template_kwargs, effort))
+    offer(chat, body.offered(), body.tool_choice)
     if body.parallel_tool_calls is False:
         chat.parallel_tool_calls = False
-    if body.tool_choice:
-        _choose_tools(chat, body.tool_choice)
     return body.request(chat=chat, max_tokens=body.max_output_tokens, request_id=request_id)
-
-
-def _choose_tools(chat: pb.Chat, choice: ToolMode | ToolChoice) -> None:
-    if isinstance(choice, str):
-        chat.tool_choice = TOOL_MODES[choice]
-    elif choice.type == "allowed_tools":
-        names = [_function_name(given, f"tool_choice.tools[{i}]") for i, given in enumerate(choice.tools or ())]
-        allow_only(chat, choice.mode, names)
-    else:
-        chat.tool_choice, chat.tool_name = pb.TOOL_CHOICE_NAMED, _function_name(choice, "tool_choice")
 
 
 def _turns(body: ResponsesBody) -> list[pb.Message]:
     turns = [pb.Message(role=pb.ROLE_SYSTEM, content=content_parts(body.instructions, ""))] if body.instructions else []
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
     for i, item in enumerate(items):
+        if item.type == "web_search_call":  # from a turn with another server; it holds nothing that was found
+            continue
         turn = _turn(item, f"input[{i}]")
         # One turn of the model comes back as several items: its thought, its text, and each call.
         if turns and turns[-1].role == turn.role == pb.ROLE_ASSISTANT:
@@ -160,22 +136,19 @@ def _turn(item: Item, path: str) -> pb.Message:
         case "reasoning":
             parts = content_parts(item.content, f"{path}.content") or content_parts(item.summary, f"{path}.summary")
             return pb.Message(role=pb.ROLE_ASSISTANT, reasoning="\n".join(part.text for part in parts))
-        case "function_call":
-            name = required(item.name, f"{path}.name")
-            call = pb.ToolCall(id=item.call_id, name=name, arguments=arguments_text(item.arguments))
+        case "function_call" | "custom_tool_call":
+            name = flat_name(item.namespace, required(item.name, f"{path}.name"))
+            is_custom = item.type == "custom_tool_call"
+            arguments = json_text({"input": item.input or ""}) if is_custom else arguments_text(item.arguments)
+            call = pb.ToolCall(id=item.call_id, name=name, arguments=arguments)
             return pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[call])
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             result = content_parts(item.output, f"{path}.output")
             return pb.Message(role=pb.ROLE_TOOL, tool_call_id=item.call_id, content=result)
         case "item_reference":
             raise _stateless(path)
         case other:
             raise unsupported(path, f"an item of type {other[:40]!r} is not supported.")
-
-
-def _function_name(given: ResponsesTool | NamedTool, path: str) -> str:
-    check_is_function(given.type, path)
-    return required(given.name, f"{path}.name")
 
 
 def _stateless(param: str) -> ApiError:

@@ -28,9 +28,15 @@ def read_output_format(form: pb.OutputFormat) -> OutputFormat | None:
 def read_tools(chat: pb.Chat) -> Offer | None:
     if chat.tool_choice not in _CHOICES:
         raise RequestError("chat.tool_choice must be auto, none, required or named.", "chat.tool_choice")
-    texts = [ToolText(tool.name, tool.description, tool.parameters, tool.strict) for tool in chat.tools]
+    texts = [_tool_text(tool) for tool in chat.tools]
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     return read_offer(texts, _CHOICES[chat.tool_choice], chat.tool_name, parallel)
+
+
+def _tool_text(tool: pb.Tool) -> ToolText:
+    regex = tool.input_regex if tool.HasField("input_regex") else None
+    grammar = tool.input_grammar if tool.HasField("input_grammar") else None
+    return ToolText(tool.name, tool.description, tool.parameters, tool.strict, regex, grammar)
 
 
 def read_calls(message: pb.Message, path: str) -> tuple[Call, ...]:

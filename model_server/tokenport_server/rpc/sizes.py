@@ -52,7 +52,8 @@ def _check_generate(request: pb.GenerateRequest, limits: RequestLimits) -> None:
 def _check_chat(chat: pb.Chat, limits: RequestLimits) -> None:
     _limit("chat.messages", len(chat.messages), limits.max_messages, "messages")
     _limit("chat.tools", len(chat.tools), limits.max_tools, "tools")
-    _check_schemas("chat.tools", [tool.name + tool.description + tool.parameters for tool in chat.tools], limits)
+    texts = [t.name + t.description + t.parameters + t.input_regex + t.input_grammar for t in chat.tools]
+    _check_schemas("chat.tools", texts, limits)
     _check_schemas("chat.chat_template_kwargs", [chat.chat_template_kwargs], limits)
     parts = 0
     for at, message in enumerate(chat.messages):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tokenport_server.errors import RequestError
 from tokenport_server.text import loose_schemas, schemas
 from tokenport_server.text.schemas import Schema, Source
+from tokenport_server.text.tools.input_pattern import lark_pattern, whole_match
 
 ToolChoice = Literal["auto", "none", "required", "named"]
 
@@ -24,6 +25,8 @@ class ToolText:
     description: str = ""
     parameters: str = ""
     strict: bool = False
+    input_regex: str | None = None  # at most one of these two, in place of `parameters`
+    input_grammar: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +91,8 @@ def read_offer(
 def _read_tool(text: ToolText, path: str) -> Tool:
     if not _NAME.fullmatch(text.name):
         raise RequestError("A tool's name is 1 to 128 letters, digits and any of _ - . : /", f"{path}.name")
+    if text.input_regex is not None or text.input_grammar is not None:
+        return _read_text_tool(text, path)
     source = Source(f"{path}.parameters", text.strict)
     given = schemas.read_object(text.parameters, source.field) if text.parameters else {}
     given = given or {"type": "object", "properties": {}}
@@ -97,4 +102,25 @@ def _read_tool(text: ToolText, path: str) -> Tool:
     schema = read(given | {"type": "object", "nullable": False}, source)
     schemas.close(schema)  # also where it lists no argument at all
     function = {"name": text.name, "description": text.description, "parameters": given}
+    return Tool(text.name, {"type": "function", "function": function}, schema, source)
+
+
+def _read_text_tool(text: ToolText, path: str) -> Tool:
+    """Its one argument is a text of some form. The model is shown the form as the caller wrote it."""
+    if text.parameters:
+        raise RequestError("A tool has parameters or an input format, not both.", f"{path}.parameters")
+    if text.input_grammar is not None:
+        source = Source(f"{path}.input_grammar", strict=True)
+        pattern = lark_pattern(text.input_grammar, source.field)
+        note = f"A text of this Lark grammar:\n{text.input_grammar}"
+    else:
+        source = Source(f"{path}.input_regex", strict=True)
+        pattern = whole_match(text.input_regex or "")
+        note = f"A text that matches this regular expression: {text.input_regex}"
+
+    def taking(**keywords: str) -> Schema:
+        return {"type": "object", "properties": {"input": {"type": "string", **keywords}}, "required": ["input"]}
+
+    function = {"name": text.name, "description": text.description, "parameters": taking(description=note)}
+    schema = schemas.enforceable(taking(pattern=pattern), source)
     return Tool(text.name, {"type": "function", "function": function}, schema, source)

@@ -1,0 +1,81 @@
+"""Anthropic's content blocks, as the texts that a model reads."""
+
+import base64
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenport.v1 import inference_pb2 as pb
+from tokenport_gateway.core.chat import Content, Part, content_parts, required, text_part
+from tokenport_gateway.core.errors import invalid, unsupported
+
+# Claude Code opens its system text with this, for its vendor. It changes with each request: no prefix would be shared.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_PDF_REFUSED = "The PDF specified was not valid"  # at these words Claude Code drops the file from its history
+
+
+class Source(msgspec.Struct):
+    type: str | None = None
+    media_type: str | None = None
+    data: str | None = None
+    content: "str | list[ContentBlock] | None" = None
+
+
+class ContentBlock(Part):
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: "str | list[ContentBlock] | None" = None
+    is_error: bool | None = None
+    tool_name: str | None = None
+    source: Source | str | None = None  # a search result's is its address
+    title: str | None = None
+    context: str | None = None
+
+
+def system_parts(system: Content) -> list[pb.ContentPart]:
+    texts = (_BILLING_LINE.sub("", part.text) for part in content_parts(system, "system"))
+    return [pb.ContentPart(text=text) for text in texts if text]
+
+
+def block_parts(content: str | Sequence[ContentBlock] | None, path: str) -> list[pb.ContentPart]:
+    if isinstance(content, str):
+        return [pb.ContentPart(text=content)]
+    return [part for i, block in enumerate(content or ()) for part in parts_of(block, f"{path}[{i}]")]
+
+
+def parts_of(block: ContentBlock, path: str) -> list[pb.ContentPart]:
+    match block.type:
+        case "tool_reference":  # every tool of the request is offered, so the model has its definition already
+            return [pb.ContentPart(text=f"You can call the tool {required(block.tool_name, f'{path}.tool_name')}.")]
+        case "document":
+            return _document(block, _source_parts(block.source, f"{path}.source"))
+        case "search_result":
+            return _document(block, block_parts(block.content, f"{path}.content"))
+        case _:
+            return [text_part(block, path)]
+
+
+def _document(block: ContentBlock, parts: list[pb.ContentPart]) -> list[pb.ContentPart]:
+    about = {"Title": block.title, "Source": block.source, "Context": block.context}
+    head = ["<document>", *(f"{label}: {text}" for label, text in about.items() if text and isinstance(text, str))]
+    return [pb.ContentPart(text="\n".join(head)), *parts, pb.ContentPart(text="</document>")]
+
+
+def _source_parts(source: Source | str | None, path: str) -> list[pb.ContentPart]:
+    if not isinstance(source, Source):
+        raise invalid(path, "this must be an object.")
+    if source.type == "content":
+        return block_parts(required(source.content, f"{path}.content"), f"{path}.content")
+    if source.type == "text":
+        return [pb.ContentPart(text=required(source.data, f"{path}.data").removeprefix("\ufeff"))]
+    if source.type == "base64" and (source.media_type or "").startswith("text/"):
+        try:
+            return [pb.ContentPart(text=base64.b64decode(required(source.data, f"{path}.data")).decode("utf-8-sig"))]
+        except ValueError:
+            raise invalid(f"{path}.data", "this is not UTF-8 text in base64.") from None
+    raise unsupported(path, f"{_PDF_REFUSED} here: this server reads documents of text only. Send the file's text.")
