@@ -18,6 +18,7 @@ from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.rpc.stall import impatient_writer
 from tokenport_server.rpc.status import Context, reports_errors
 from tokenport_server.rpc.watch import Call, Watch
+from tokenport_server.text.loosening import prepared, tried
 from tokenport_server.text.model import ServedModel
 
 
@@ -103,8 +104,8 @@ class InferenceService:
         self, name: str, request: pb.GenerateRequest, context: Context, writer: AbstractAsyncContextManager[Write]
     ) -> None:
         async with self._using(name, request, context) as (model, call, place), writer as write:
-            job = await compute(request, lambda: model.prepare(requests.read_generate(request, place.tenant)))
-            await model.try_grammar(job)
+            job = await compute(request, lambda: prepared(model, requests.read_generate(request, place.tenant)))
+            job = await tried(model, job)
             call.request_id = job.request.id
             if call.record:
                 write = call.record.follow(write, model.tokenizer.decode, job.tokens.grammar)

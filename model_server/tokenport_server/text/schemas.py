@@ -20,6 +20,14 @@ WHITESPACE = r"(?: |\n[ \t]{0,20})"
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_CONDITIONS = ("not", "if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties")
+# The grammar passes over these, or enforces them only in some of their uses.
+_BEYOND_GRAMMAR = {
+    *_CONDITIONS,
+    *("uniqueItems", "oneOf", "patternProperties", "minProperties", "maxProperties", "additionalItems"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+}
+_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_BOUND = 10**18  # llguidance counts in 64 bits
 _MOST_KEY_CHARACTERS = 1000  # of an enum that is spelled out again for each object whose keys it lists
@@ -56,20 +64,42 @@ def read_object(text: str, field: str) -> dict[str, Any]:
 
 def enforceable(schema: Schema, source: Source) -> Schema:
     """A copy in terms that llguidance knows. Only its patterns, unless strict, may allow more than was asked."""
-    schema = json.loads(json.dumps(schema))
-    for node in list(subschemas(schema)):
-        if node.pop("nullable", None) is True:
-            _allow_null(node)
+    schema = _standard(schema)
     nodes = list(subschemas(schema))
     joined = any(map(_joins, nodes))
     for node in nodes:
-        _simplify(node)
+        _fit_bounds(node)
         _fit_pattern(node, source)
         _fit_keys(node, schema)
         if node.get("properties") and not joined:
             close(node)
     if endless_references(schema):
         raise RequestError("The schema is endlessly recursive: no finite value satisfies it.", source.field)
+    return schema
+
+
+def outruns_grammar(schema: Schema) -> bool:
+    """Whether an answer that its grammar allows could still break it."""
+    return any(
+        node.keys() & _BEYOND_GRAMMAR
+        or (isinstance(node.get("pattern"), str) and not in_rust_syntax(node["pattern"])[1])
+        for node in subschemas(schema)
+    )
+
+
+def checkable(schema: Schema) -> Schema:
+    """A copy that a validator reads as its writer meant it, whichever draft that had in mind."""
+    schema = _standard(schema, _SCHEMAS + _CONDITIONS)
+    for node in list(subschemas(schema, under=_SCHEMAS + _CONDITIONS)):
+        for note in node.keys() & _NOTES:  # a validator refuses one of the wrong type
+            del node[note]
+        if isinstance(node.get("required"), list):
+            node["required"] = list(dict.fromkeys(map(str, node["required"])))
+        for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:  # draft 4
+                node[exclusive] = node.pop(bound)
+        if isinstance(node.get("pattern"), str) and (respelled := in_rust_syntax(node["pattern"]))[1]:
+            node["pattern"] = respelled[0]
     return schema
 
 
@@ -105,8 +135,7 @@ def resolve(node: Any, root: Schema) -> Any:
 
 def constraints(node: Schema) -> set[str]:
     """A schema's keywords, less those that only describe."""
-    notes = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
-    return node.keys() - notes
+    return node.keys() - _NOTES - {"$defs", "definitions"}
 
 
 def embedding(outer: Schema, root: Schema) -> Schema:
@@ -121,7 +150,7 @@ def embedding(outer: Schema, root: Schema) -> Schema:
     return outer | {"$defs": {"root": root}}
 
 
-def subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
+def subschemas(root: Schema, *others: Schema, under: tuple[str, ...] = _SCHEMAS) -> Iterator[Schema]:
     """Each schema once, with those that only a reference leads to."""
     waiting: list[Any] = [root, *others]
     seen = set()
@@ -131,7 +160,7 @@ def subschemas(root: Schema, *others: Schema) -> Iterator[Schema]:
             waiting += node
         elif isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
-            waiting += (node.get(key) for key in _SCHEMAS)
+            waiting += (node.get(key) for key in under)
             waiting += (child for key in _MAPS if isinstance(node.get(key), dict) for child in node[key].values())
             waiting.append(target_of(node, root))
             yield node
@@ -151,6 +180,17 @@ def target_of(node: Schema, root: Schema) -> Any:
         else:
             return None
     return target
+
+
+def _standard(schema: Schema, under: tuple[str, ...] = _SCHEMAS) -> Schema:
+    """A copy without the habits of schema generators."""
+    schema = json.loads(json.dumps(schema))
+    for node in list(subschemas(schema, under=under)):
+        if node.pop("nullable", None) is True:
+            _allow_null(node)
+    for node in list(subschemas(schema, under=under)):
+        _simplify(node)
+    return schema
 
 
 def _joins(node: Schema) -> bool:
@@ -183,6 +223,9 @@ def _simplify(node: Schema) -> None:
         node["anyOf"] = [False if option == {"not": {}} else option for option in options]
     if isinstance(reference := node.get("$ref"), str):  # zod leaves spaces and accents in it
         node["$ref"] = quote(reference, safe="#/$%:?&=")
+
+
+def _fit_bounds(node: Schema) -> None:
     for key in _BOUNDS:  # a type such as int64 or double is bounded by its largest value
         sign = 1 if "max" in key.lower() else -1
         if isinstance(node.get(key), int | float) and node[key] * sign > _LARGEST_BOUND:
