@@ -1,6 +1,7 @@
 """Writes GGUF files as llama.cpp's converter does, with the `gguf` package."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -15,6 +16,90 @@ from tests.tiny_models import VOCAB
 from tokenport_server.files.locating import locate
 
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_NAMES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3", "olmo3": "olmo2"}
+_NAMES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe", "gpt_oss": "gpt-oss"}
+# Each key, and the options that it may come from.
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "attention.clamp_kqv": "clip_qkv",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "expert_count": "num_experts num_local_experts n_routed_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "leading_dense_block_count": "first_k_dense_replace",
+}
+_ODD_TENSORS = {
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+}
+
+
+def _metadata(config, name):
+    options = config.to_dict()
+    keys = {key: next((options[n] for n in names.split() if n in options), None) for key, names in _KEYS.items()}
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    head_dim = options.get("head_dim") or config.hidden_size // config.num_attention_heads
+    keys |= {
+        "rope.freq_base": float(rope["rope_theta"]),
+        "attention.temperature_scale": rope.get("llama_4_scaling_beta"),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings", 0)
+    if name in ("olmo2", "gemma3", "gemma4") and keys["attention.sliding_window"]:
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+    if name == "gemma4":
+        layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+        keys["attention.head_count_kv"] = [layer.num_key_value_heads for layer in layers]
+        doubled = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+        keys["feed_forward_length"] = [config.intermediate_size * (1 + each) for each in doubled]
+        keys["attention.key_length_swa"], head_dim = head_dim, layers[-1].head_dim
+    else:
+        keys["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    return keys | {"attention.key_length": head_dim, "attention.value_length": head_dim}
+
+
+def _renamed(config, name, weights):
+    table = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
+    if name == "gemma4":
+        pairs = config.per_layer_config[config.num_hidden_layers - 1].head_dim // 2
+        yield "rope_freqs.weight", torch.where(torch.arange(pairs) < pairs // 4, 1.0, 1e30)
+    for key, weight in weights.items():
+        layer, rest = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)", key).groups()
+        if stack := re.search(r"experts\.(gate_up|down)_proj(_bias)?$", key):
+            parts = {stack[1]: weight.transpose(1, 2) if name == "gpt-oss" and not stack[2] else weight}
+            if stack[1] == "gate_up" and name != "gemma4":
+                both = parts["gate_up"]
+                halves = (both[:, ::2], both[:, 1::2]) if name == "gpt-oss" else both.chunk(2, dim=1)
+                parts = dict(zip(("gate", "up"), halves, strict=True))
+            last = "bias" if stack[2] else "weight"
+            yield from ((f"blk.{layer}.ffn_{part}_exps.{last}", each.contiguous()) for part, each in parts.items())
+        else:
+            own = _ODD_TENSORS.get(rest)
+            yield f"blk.{layer}.{own}" if own else table.get_name(key, (".weight", ".bias")), weight
 
 
 def byte_vocabulary():
@@ -26,24 +111,14 @@ def byte_vocabulary():
 
 def write_gguf(path, config, weights, kind=Type.F32, vocabulary=None, template=None, extra=None, **splitting):
     """`kind` is the type of the matrices, or gives one for each name. `extra` holds more tensors."""
-    name = config.model_type.removesuffix("_text")
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    name = _NAMES.get(config.model_type, config.model_type.removesuffix("_text"))
     writer = gguf.GGUFWriter(path, name, **splitting)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 0))
+    metadata = _metadata(config, name)
+    for key, value in metadata.items():
+        if value is not None:
+            kind_of = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(f"{name}.{key}", value, kind_of)
+    head_dim = metadata["attention.key_length"]
     for key, value in (vocabulary or byte_vocabulary()).items():
         writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_bos_token_id(config.bos_token_id)
@@ -51,15 +126,14 @@ def write_gguf(path, config, weights, kind=Type.F32, vocabulary=None, template=N
     if template:
         writer.add_chat_template(template)
 
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
-    tensors = {names.get_name(key, (".weight", ".bias")): weight for key, weight in weights.items()} | (extra or {})
+    tensors = dict(_renamed(config, name, weights)) | (extra or {})
     for key, weight in tensors.items():
         values = weight.float().numpy()
-        if name == "llama" and ("attn_q" in key or "attn_k" in key):
+        if name in ("llama", "mistral3", "granite", "granitemoe", "smollm3") and ("attn_q" in key or "attn_k" in key):
             values = values.reshape(len(values) // head_dim, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(values.shape)
-        if name.startswith("gemma") and "norm" in key:
+        if name in ("gemma2", "gemma3") and "norm" in key:
             values = values + 1
-        stored = Type.F32 if values.ndim == 1 else kind(key) if callable(kind) else kind
+        stored = Type.F32 if values.ndim == 1 or key.endswith("bias") else kind(key) if callable(kind) else kind
         writer.add_tensor(key, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -69,7 +143,10 @@ def write_gguf(path, config, weights, kind=Type.F32, vocabulary=None, template=N
 
 
 def write_model(path, model, kind=Type.F32, **settings):
-    return write_gguf(path, model.config, dict(model.named_parameters()), kind, **settings)
+    weights = model.state_dict()
+    if model.config.tie_word_embeddings:
+        del weights["lm_head.weight"]
+    return write_gguf(path, model.config, weights, kind, **settings)
 
 
 def write_small_model(path, kind):
@@ -91,7 +168,10 @@ def write_small_model(path, kind):
 
 def round_like(model, kind):
     """Give a model the weights that `write_model` stores."""
-    for weight in model.parameters():
-        if weight.ndim == 2:
-            weight.copy_(torch.from_numpy(np.array(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))))
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith("bias"):
+            rows = weight.transpose(1, 2) if weight.ndim == 3 and model.config.model_type == "gpt_oss" else weight
+            rows.copy_(
+                torch.from_numpy(np.array(gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), kind), kind)))
+            )
     return model

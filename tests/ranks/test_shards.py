@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.adapters.making import lora, save_adapter
-from tests.decoder.cases import described
+from tests.decoder.cases import CASES, case_model, described
 from tests.runners.driving import random_tokens
 from tests.tiny_models import tiny_model
 from tokenport_server.decoder.contract import Capacity
@@ -67,7 +67,7 @@ def _logits(description, source, terms, reduce=None):
 
 
 def _terms(folder, model):
-    save_adapter(folder, model, lora())
+    save_adapter(folder, model, lora(target_modules=list(linear_shapes(model))))
     return read_lora(folder, linear_shapes(model)).terms
 
 
@@ -98,6 +98,13 @@ def terms(tmp_path_factory):
 def test_the_shards_give_the_logits_of_the_whole(weights, ranks, terms):
     model = _model()
     _assert_shards_sum_to_the_whole(model, _source(model, _FORMATS[weights]), terms, ranks)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_family_is_sharded(tmp_path, name):
+    """With three ranks, two hold the same KV head."""
+    model = case_model(name)
+    _assert_shards_sum_to_the_whole(model, held_source(model.state_dict()), _terms(tmp_path, model), 3)
 
 
 def test_every_count_of_ranks_up_to_the_heads_covers_each_head_once():

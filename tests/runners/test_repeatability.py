@@ -31,9 +31,9 @@ def request(first, end, seed, max_tokens=MADE):
     return TokenRequest(prompt=prompt, max_tokens=max_tokens, sampling=sampling, choices={0: []}, logprobs=0)
 
 
-def answer(engine, *earlier):
+def answer(engine, *earlier, ours=None):
     """Runs the request under test to its end. It comes last, so it is the one to give way."""
-    ours, outcome = request(0, 70, seed=7), Outcome()
+    ours, outcome = ours or request(0, 70, seed=7), Outcome()
     for number, each in enumerate([*earlier, ours]):
         engine.add(number, each)
     while engine.busy:

@@ -37,9 +37,7 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(path, **settings)
         try:
             if self._is_ours:
-                self._source = gguf_source(
-                    self._file, self.outline.state_dict(), self.config.num_hidden_layers, self.config.head_dim
-                )
+                self._source = gguf_source(self._file, self.outline)
         except ValueError as error:
             raise self._refusal(error) from error
         kinds = Counter[Any]()

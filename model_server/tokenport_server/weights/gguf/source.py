@@ -1,9 +1,9 @@
 """A GGUF file's tensors, with what llama.cpp's converter did to them undone."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
@@ -33,8 +33,9 @@ _STACK = re.compile(r"(model\.layers\.(\d+)\..*experts)\.(gate_up|down)_proj(_bi
 _BORROWED = re.compile(r"blk\.\d+\.attn_[kv](_norm)?\.weight")
 
 
-def gguf_source(file: GgufFile, wanted: Mapping[str, Tensor], layers: int, head_dim: int) -> Source:
-    """`wanted` is the `state_dict` of the model's outline. Raises ValueError unless the file has just those tensors."""
+def gguf_source(file: GgufFile, outline: Any) -> Source:
+    """`outline` is the transformers model, with no weights. Raises ValueError unless the file has just its tensors."""
+    layers = outline.config.num_hidden_layers
     architecture = next(key for key, name in MODEL_ARCH_NAMES.items() if name == file.architecture)
     table, source, used = get_tensor_name_map(architecture, layers), {}, set(ROPE_DIVISORS[:1])
 
@@ -44,7 +45,7 @@ def gguf_source(file: GgufFile, wanted: Mapping[str, Tensor], layers: int, head_
         used.add(name)
         return file.tensors[name]
 
-    for name, outline in wanted.items():
+    for name, wanted in outline.state_dict().items():
         if stack := _STACK.fullmatch(name):
             module, layer, kind, bias = stack.groups()
             last = "bias" if bias else "weight"
@@ -59,11 +60,11 @@ def gguf_source(file: GgufFile, wanted: Mapping[str, Tensor], layers: int, head_
             inner = _IN_LAYER.fullmatch(name)
             own = inner and inner[2] in _NAMES and f"blk.{inner[1]}.{_NAMES[inner[2]]}"
             tensor = take(key := own or table.get_name(name, try_suffixes=(".weight", ".bias")) or name)
-            if tensor.shape != outline.shape:
-                raise ValueError(f"it lacks a tensor {key} of the shape {list(outline.shape)}")
+            if tensor.shape != wanted.shape:
+                raise ValueError(f"it lacks a tensor {key} of the shape {list(wanted.shape)}")
             paired = file.architecture in _PAIRED_ROPE and (".attn_q." in key or ".attn_k." in key)
             shift = -1.0 if file.architecture in _NORMS_PLUS_ONE and key.endswith("norm.weight") else 0.0
-            source[name] = _stored(tensor, head_dim if paired else 0, shift)
+            source[name] = _stored(tensor, outline.config.head_dim if paired else 0, shift)
     if unused := sorted(name for name in file.tensors.keys() - used if not _is_idle(file, name, layers)):
         raise ValueError(f"it has tensors that this architecture has no place for, such as {unused[0]}")
     return source
