@@ -9,6 +9,16 @@ from tokenport_server.kernels.batch import PackedBatch
 
 
 @dataclass(frozen=True)
+class CacheLayout:
+    """What a model's layers keep, added up for each `Kind`."""
+
+    full_bytes: int  # for each token
+    window_bytes: int = 0  # for each token
+    window: int = 0  # the largest
+    state_bytes: int = 0  # for each slot
+
+
+@dataclass(frozen=True)
 class Capacity:
     """The most that a model is ever asked to hold."""
 
@@ -16,6 +26,8 @@ class Capacity:
     context_length: int
     sequences: int  # in one step
     rows: int  # in one step
+    window_blocks: int = 0  # if 0, layers with a window have `blocks` too, and share the others' block tables
+    states: int = 0  # slots, counting slot 0, which stays all zeros
 
 
 class PagedModel(Protocol):

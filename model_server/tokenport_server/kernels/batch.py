@@ -34,3 +34,6 @@ class PackedBatch:
     logit_rows: Ints  # the rows whose logits are wanted, ascending; may be empty
     adapters: Ints | None = None  # [sequences] each one's adapter slot, from 1, or 0; None if all are 0
     feed: Feed | None = None  # only for a model that reads its batch as a `DeviceBatch`
+    # For a model with recurrent state. Slot 0 is all zeros, and no slot that a step writes is read in that step.
+    state_reads: Ints | None = None  # [sequences] the slot with the state before each one's first row
+    state_writes: Ints | None = None  # [rows] the slot for the state after each row, or 0 if that is not kept
