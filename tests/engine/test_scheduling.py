@@ -3,9 +3,10 @@
 import pytest
 
 from tests.engine.simulation import GIVES_NAN, RAISES, SimulatedRunner, drain, expected_events, expected_scores, made
+from tokenport_server.engine.budget import SCORED_ROWS
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import TokenRequest
-from tokenport_server.engine.scheduler import SCORED_ROWS, Limits
+from tokenport_server.engine.scheduler import Limits
 
 
 def start(blocks=64, sequences=8, rows=512, prefix_caching=True):

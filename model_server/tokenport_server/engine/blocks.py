@@ -1,7 +1,8 @@
 """The KV cache's blocks: who holds each one, and which prefixes they cache."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from hashlib import sha256
 
 from tokenport_server.engine.sequence import Sequence
@@ -38,26 +39,31 @@ class BlockPool:
     def free(self) -> int:
         return len(self._free)
 
-    def admit(self, sequence: Sequence, reusable: int, spare: int) -> bool:
-        """Give a sequence blocks for all its tokens, if that leaves `spare` free.
-
-        Up to `reusable` tokens come from the prefix cache, and count as computed.
-        """
+    def cached(self, sequence: Sequence, reusable: int) -> list[int]:
+        """The blocks that hold a waiting sequence's start, up to `reusable` tokens."""
         hits = []
         for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
             block = self._by_digest.get(_digest(sequence, index))
             if block is None:
                 break
             hits.append(block)
-        shared = sum(block not in self._free for block in hits)
-        if blocks_for(len(sequence.tokens)) - shared + spare > self.free:
-            return False
+        return hits
+
+    def fits(self, sequence: Sequence, hits: list[int], spare: int, without: Iterable[Sequence] = ()) -> bool:
+        """Whether blocks for all of a sequence's tokens would leave `spare` free, once some others gave theirs up."""
+        given_up = Counter(block for other in without for block in other.blocks)
+        freed = sum(count == self._holders[block] for block, count in given_up.items())
+        shared = sum(self._holders[block] > given_up.get(block, 0) for block in hits)
+        return blocks_for(len(sequence.tokens)) - shared + spare <= self.free + freed
+
+    def admit(self, sequence: Sequence, hits: list[int]) -> None:
+        """Give blocks to a sequence that fits. The tokens in its `hits` count as computed."""
         for block in hits:
             self._holders[block] += 1
             self._free.pop(block, None)
         sequence.blocks.extend(hits)
         sequence.computed = len(hits) * BLOCK_SIZE
-        return self.grow(sequence)
+        self.grow(sequence)
 
     def grow(self, sequence: Sequence, more: int = 0) -> bool:
         """Add blocks until all of a sequence's tokens fit, and `more`. False if they ran out."""

@@ -1,24 +1,27 @@
-"""Decides which tokens each step computes.
+"""Decides which sequences run. `budget.py` shares each step's rows between them.
 
 There is no prefill or decode phase. Each sequence has a gap between `computed` and its length, and a step
-spends one budget on closing gaps, oldest running sequence first.
+spends one budget on closing gaps.
 
-Tenants share the running places evenly, and within a tenant sequences go by rank. The sequence of best rank is never
-preempted, and only so many later ones can outrank a sequence, so no request starves.
+Tenants share the running places evenly, and within a tenant sequences go by rank. While the next in line cannot start,
+much shorter ones may pass it, as guests: they give their room back as soon as that would let it start. Only so many
+later sequences can outrank one, so no request starves.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
 from operator import attrgetter
 
 from tokenport_server.engine.blocks import BLOCK_SIZE, BlockPool
+from tokenport_server.engine.budget import Begun, gets_rows, share_rows
 from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import Chunk
 
-SCORED_ROWS = 256  # the most prompt rows with logits in one step: each is as wide as the vocabulary
 OVERTAKES = 4096  # one step of priority is worth this many places in the order of arrival
+GUEST_RATIO = 4  # a guest is at least this many times shorter than the sequence that it passes
+SURE_CHOICES = 8  # a request's running choices past so many give way to requests that have none
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 class Scheduler:
     def __init__(self, limits: Limits, on_release: Callable[[Sequence], None]) -> None:
         self.limits = limits
+        self._most_running = min(limits.sequences, limits.rows)
         self._on_release = on_release
         self.pool = BlockPool(limits.blocks, limits.prefix_caching)
         self.waiting: dict[Sequence, Job] = {}  # these hold no blocks
@@ -48,6 +52,7 @@ class Scheduler:
         # Each tenant's waiting sequences by rank, and how many it has running. Neither keeps an empty entry.
         self._lines: OrderedDict[bytes, list[Sequence]] = OrderedDict()
         self._places: Counter[bytes] = Counter()
+        self._guests: set[Sequence] = set()  # running ones that passed the first in line
         self.preemptions = 0
 
     def enqueue(self, sequence: Sequence, job: Job) -> None:
@@ -65,7 +70,9 @@ class Scheduler:
             self._places[tenant] -= 1
             if not self._places[tenant]:
                 del self._places[tenant]
-            if tenant in self._lines:
+            if sequence in self._guests:
+                self._guests.remove(sequence)
+            elif tenant in self._lines:
                 self._lines.move_to_end(tenant)  # it has had its turn
             self.pool.release(sequence)
             self._on_release(sequence)
@@ -78,30 +85,9 @@ class Scheduler:
         begun = {chunk.sequence: chunk.end for chunk in after}
         if begun and any(each in begun for each, job in self.running.items() if job.scores is not None):
             return []
-        if not (self._make_room(begun) and self._make_way(may_preempt=not begun)):
+        if not (self._make_room(begun) and self._admit(begun)):
             return []
-        chunks = []
-        rows, scored_rows = self.limits.rows, SCORED_ROWS
-        running = iter(list(self.running.items()))
-        while rows and (entry := next(running, None) or self._admit(may_score=scored_rows > 0)):
-            sequence, job = entry
-            start, length = begun.get(sequence, sequence.computed), len(sequence.tokens)
-            if start == length:  # its next token is being drawn
-                length += 1
-                if length - len(sequence.request.prompt) >= sequence.request.max_tokens:
-                    continue
-            end = length if length - start < rows else start + rows
-            if job.scores is not None and (scored := len(job.scores)) < len(sequence.request.prompt) - 1:
-                # Row p scores token p + 1. A resumed choice's own tokens are not scored again.
-                last = len(sequence.request.prompt) - 1 if sequence.made else length
-                end = min(end, last, scored + scored_rows)
-                logit_rows = max(0, end - scored)
-                scored_rows -= logit_rows
-            else:
-                logit_rows = 1 if end == length else 0
-            if end > start:
-                chunks.append(Chunk(sequence, start, end, logit_rows))
-                rows -= end - start
+        chunks = share_rows(self.running, begun, self.limits.rows)
         # Neighbours with the same adapter share one pass over its weights.
         return sorted(chunks, key=attrgetter("sequence.request.adapter"))
 
@@ -118,57 +104,101 @@ class Scheduler:
         if chunk.end // BLOCK_SIZE > chunk.start // BLOCK_SIZE:
             self.pool.publish(chunk.sequence, chunk.start)
 
-    def _make_room(self, begun: dict[Sequence, int]) -> bool:
+    def _make_room(self, begun: Begun) -> bool:
         """Give each running sequence a slot for its newest token. A preempted one is computed again later."""
         for sequence in [each for each in self.running if len(each.tokens) >= len(each.blocks) * BLOCK_SIZE]:
             drawing = begun.get(sequence) == len(sequence.tokens)
             while sequence in self.running and not self.pool.grow(sequence, more=drawing):
                 if begun:
                     return False
-                self._preempt()
+                self._preempt(self.running)
         return True
 
-    def _make_way(self, may_preempt: bool) -> bool:
-        """Start a sequence of a tenant that is two or more places behind another, at that one's cost if need be."""
-        if len(self._lines.keys() | self._places.keys()) < 2 or not self.waiting:
-            return True
-        if any(len(each.tokens) - each.computed > 1 for each in self.running):
-            return True  # a prompt is being read, so a newcomer would get no rows yet
-        while max(self._places.values(), default=0) - self._places[_tenant(self._next())] >= 2:
-            if self._admit(may_score=True):
+    def _admit(self, begun: Begun) -> bool:
+        """Start waiting sequences. False if one needs another's room, which must wait for the step that has `begun`."""
+        started: set[Sequence] = set()  # none of them gives way in this step, so that the loop ends
+        while self.waiting:
+            sequence = first = self._next()
+            in_the_way = self._room_for(first, begun, started, in_turn=True)
+            if in_the_way is None and (short := self._overtaker(first)):
+                sequence, in_the_way = short, self._room_for(short, begun, started, in_turn=False)
+            if in_the_way is None:
                 break
-            if not may_preempt:
+            if in_the_way and begun:
                 return False
-            self._preempt()
+            while in_the_way and not self._fits(sequence, self._hits(sequence)):
+                in_the_way.remove(self._preempt(in_the_way))
+            self._start(sequence, as_guest=sequence is not first)
+            started.add(sequence)
         return True
 
-    def _preempt(self) -> None:
-        victim = max(self.running, key=lambda each: (self._places[_tenant(each)], _rank(each)))
+    def _next(self) -> Sequence:
+        """The first in line of the tenant with the fewest places; among equals, of the one that has waited longest."""
+        guests = Counter(map(_tenant, self._guests))  # or a tenant's guests would cost its first in line the turn
+        return self._lines[min(self._lines, key=lambda tenant: self._places[tenant] - guests[tenant])][0]
+
+    def _overtaker(self, first: Sequence) -> Sequence | None:
+        """The shortest sequence of the requests that run nothing yet, if it may pass the first in line."""
+        has_surplus = bool(self._surplus())
+        if not has_surplus and len(self.running) >= self._most_running:
+            return None
+        served = set(self.running.values())
+        unserved = (sequence for sequence, job in self.waiting.items() if job not in served)
+        short = min(unserved, key=lambda sequence: len(sequence.tokens), default=None)
+        if has_surplus and self.waiting[first] in served:
+            return short
+        return short if short and len(short.tokens) * GUEST_RATIO <= len(first.tokens) else None
+
+    def _room_for(self, sequence: Sequence, begun: Begun, keep: Set[Sequence], in_turn: bool) -> set[Sequence] | None:
+        """Running sequences that must give way to this one, as far as it needs. None if it cannot start even so."""
+        job, hits = self.waiting[sequence], self._hits(sequence)
+        needed = len(sequence.tokens) - len(hits) * BLOCK_SIZE
+        rows = self.limits.rows + (len(self.running) >= self._most_running)  # with a place comes its row
+        if not gets_rows(needed, job.scores is not None, self.running, begun, rows):
+            return None
+        if self._fits(sequence, hits):
+            return set()
+        tenant, others = _tenant(sequence), set()
+        if job not in self.running.values():
+            others |= {each for each in self._surplus() if _tenant(each) == tenant}
+            others |= {guest for guest in self._guests if in_turn and guest.id > sequence.id}
+        for rival, places in self._places.items() if in_turn else ():
+            if places > (fair := self._places[tenant] + 1):
+                others.update(sorted((each for each in self.running if _tenant(each) == rival), key=_rank)[fair:])
+        others -= keep
+        return others if others and self._fits(sequence, hits, without=others) else None
+
+    def _surplus(self) -> set[Sequence]:
+        """Each request's running choices past its first `SURE_CHOICES`."""
+        wide = (job for job, count in Counter(self.running.values()).items() if count > SURE_CHOICES)
+        choices = ([each for each in job.choices.values() if each in self.running] for job in wide)
+        return {each for running in choices for each in running[SURE_CHOICES:]}
+
+    def _hits(self, sequence: Sequence) -> list[int]:
+        reusable = len(sequence.tokens) - 1  # a draw needs the last row's logits
+        scores = self.waiting[sequence].scores
+        return self.pool.cached(sequence, reusable if scores is None else min(reusable, len(scores)))
+
+    def _fits(self, sequence: Sequence, hits: list[int], without: Collection[Sequence] = ()) -> bool:
+        """Each that goes on running keeps a block to grow into, or the newcomer would be preempted at once."""
+        staying = len(self.running) - len(without)
+        return staying < self._most_running and self.pool.fits(sequence, hits, staying, without)
+
+    def _start(self, sequence: Sequence, as_guest: bool) -> None:
+        job = self.waiting[sequence]
+        self.pool.admit(sequence, self._hits(sequence))
+        self.remove(sequence)
+        self.running[sequence] = job
+        self._places[_tenant(sequence)] += 1
+        if as_guest:
+            self._guests.add(sequence)
+        job.cached_tokens = min(job.cached_tokens, sequence.computed)
+
+    def _preempt(self, candidates: Iterable[Sequence]) -> Sequence:
+        surplus = self._surplus()
+        victim = max(candidates, key=lambda each: (self._places[_tenant(each)], each in surplus, _rank(each)))
         job = self.running[victim]
         self.remove(victim)
         self.enqueue(victim, job)
         self.preemptions += 1
-
-    def _next(self) -> Sequence:
-        """The first in line of the tenant with the fewest places; among equals, of the one that has waited longest."""
-        return self._lines[min(self._lines, key=self._places.__getitem__)][0]
-
-    def _admit(self, may_score: bool) -> tuple[Sequence, Job] | None:
-        """Start the next waiting sequence if it fits. None overtakes it, or a long prompt could wait forever."""
-        if not self.waiting or len(self.running) >= min(self.limits.sequences, self.limits.rows):
-            return None
-        sequence = self._next()
-        job = self.waiting[sequence]
-        reusable = len(sequence.tokens) - 1  # a draw needs the last row's logits
-        if job.scores is not None:
-            if not may_score:
-                return None
-            reusable = min(reusable, len(job.scores))
-        # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
-        if not self.pool.admit(sequence, reusable, spare=len(self.running)):
-            return None
-        self.remove(sequence)
-        self.running[sequence] = job
-        self._places[_tenant(sequence)] += 1
-        job.cached_tokens = min(job.cached_tokens, sequence.computed)
-        return sequence, job
+        return victim
