@@ -1,7 +1,10 @@
 """The engine with grammars, over a runner that draws the lowest allowed token."""
 
+import threading
+
 from tests.engine.simulation import SimulatedRunner, drain, made
 from tests.text.matching import AS_TEXT, END, ENDS, GRAMMARS
+from tokenport_server.engine import constraint
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import TokenRequest
 from tokenport_server.engine.scheduler import Limits
@@ -54,3 +57,24 @@ def test_a_request_can_be_cancelled_while_its_grammar_compiles():
     engine = engine_with("abcd")
     engine.cancel(0)
     assert drain(engine) == {}
+
+
+def test_the_grammars_of_cancelled_requests_are_not_compiled(monkeypatch):
+    go, compiled, new_matcher = threading.Event(), [], constraint.new_matcher
+
+    def held(tokenizer, grammar):
+        go.wait(30)
+        compiled.append(grammar)
+        return new_matcher(tokenizer, grammar)
+
+    monkeypatch.setattr(constraint, "new_matcher", held)
+    engine = engine_with("first")
+    grammars = [build_grammar(AS_TEXT, OutputFormat("regex", (f"x{index}",))).text for index in range(20)]
+    for request_id, grammar in enumerate([*grammars, grammars[5]], 1):
+        engine.add(request_id, TokenRequest(prompt=[1], max_tokens=5, choices={0: []}, grammar=grammar))
+    for request_id in range(1, 21):
+        engine.cancel(request_id)
+    go.set()
+    assert drain(engine).keys() == {0, 21}
+    assert compiled[1:] == [grammars[5]]
+    assert not GRAMMARS.compile(grammars[6]).result().is_error()

@@ -3,9 +3,9 @@
 A constraint depends only on the tokens that it has accepted, so accepting them again rebuilds it.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -129,10 +129,17 @@ class Grammars:
         self._end_tokens = frozenset(end_tokens)
         self._tokenizer = grammar_tokenizer(pieces, end_tokens)  # this holds the interpreter lock, so not later
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # the least recently used first
 
     def constraint(self, compiled: LLMatcher | None, budget: ThoughtBudget | None = None) -> Constraint:
         return Constraint(self._pieces, self._end_tokens, compiled.deep_copy() if compiled else None, budget)
 
-    def _compile(self, grammar: str) -> Future[LLMatcher]:
-        return self._thread.submit(new_matcher, self._tokenizer, grammar)
+    def compile(self, grammar: str) -> Future[LLMatcher]:
+        """Callers with the same grammar share the result, so only the last of them may cancel it."""
+        compiled = self._compiled.pop(grammar, None)
+        if compiled is None or compiled.cancelled():
+            compiled = self._thread.submit(new_matcher, self._tokenizer, grammar)
+        self._compiled[grammar] = compiled
+        if len(self._compiled) > _CACHED_GRAMMARS:
+            self._compiled.popitem(last=False)
+        return compiled

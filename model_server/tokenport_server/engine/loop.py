@@ -52,9 +52,13 @@ class Engine:
     def cancel(self, request_id: int, choice: int | None = None) -> None:
         """End a request, or one choice of it, with no event. What has ended already is ignored."""
         if request_id in self._compiling:
-            request, _ = self._compiling[request_id]
+            request, compiled = self._compiling[request_id]
             for index in list(request.choices) if choice is None else [choice]:
                 request.choices.pop(index, None)
+            if not request.choices:
+                del self._compiling[request_id]
+                if all(other is not compiled for _, other in self._compiling.values()):
+                    compiled.cancel()
         self._jobs.cancel(request_id, choice)
 
     def step(self) -> Events:

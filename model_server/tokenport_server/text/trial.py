@@ -5,50 +5,105 @@ stack and kills the process. What passes here is safe for the engine to compile.
 """
 
 import asyncio
+import itertools
 import json
 import subprocess
 import sys
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
+from subprocess import PIPE
 
 from tokenport_server.errors import RequestError
 from tokenport_server.text.lark import Grammar
 
 _REMEMBERED = 1024
+_AT_ONCE = 4
+_MOST_SECONDS = 30  # the process has a far lower limit on its processor time
+
+Verdict = tuple[int | None, str]  # the subgrammar at fault, if one is, and what is wrong, if anything
+
+
+@dataclass(eq=False)
+class _Trial:
+    # It is never marked as running, so that it can be cancelled at any time.
+    verdict: Future[Verdict] = field(default_factory=Future)
+    waiters: int = 0
 
 
 class Trials:
-    """Remembers verdicts, and shares one trial between the requests that wait for it."""
+    """Remembers verdicts, and shares one trial between the requests that wait for it. The last to leave ends it."""
 
     def __init__(self, control_tokens: Mapping[str, int], vocabulary_size: int) -> None:
         self._vocabulary = {"control_tokens": list(control_tokens), "size": vocabulary_size}
-        self._verdicts: OrderedDict[bytes, Future[tuple[int | None, str]]] = OrderedDict()
-        self._threads = ThreadPoolExecutor(4, "grammar-trial")
+        self._trials: OrderedDict[bytes, _Trial] = OrderedDict()
+        self._queue: deque[tuple[str, Future[Verdict]]] = deque()
+        # The oldest and the newest take turns, so that neither a burst before a trial nor those after it hold it up.
+        self._ends = itertools.cycle((self._queue.popleft, self._queue.pop))
+        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar-trial")
 
     async def check(self, grammar: Grammar, field: str) -> None:
         """Raises RequestError, naming `field` unless one part of the grammar is at fault."""
-        key = sha256(grammar.text.encode()).digest()
-        verdict = self._verdicts.pop(key, None)
-        if verdict is None or (verdict.done() and verdict.exception()):
-            verdict = self._threads.submit(self._try, grammar.text)
-        self._verdicts[key] = verdict
-        if len(self._verdicts) > _REMEMBERED:
-            self._verdicts.popitem(last=False)
-        part, problem = verdict.result() if verdict.done() else await asyncio.shield(asyncio.wrap_future(verdict))
+        part, problem = await self._verdict(grammar.text)
         if problem:
             fields = set(grammar.fields)
             field = grammar.fields[part] if part is not None else fields.pop() if len(fields) == 1 else field
             raise RequestError(f"`{field}` cannot be enforced: {problem}", field)
 
-    def _try(self, grammar: str) -> tuple[int | None, str]:
-        """The subgrammar at fault, if one is, and what is wrong, if anything."""
+    async def _verdict(self, grammar: str) -> Verdict:
+        key = sha256(grammar.encode()).digest()
+        trial = self._trials.pop(key, None)
+        if trial is None or (trial.verdict.done() and trial.verdict.exception()):
+            trial = _Trial()
+            self._queue.append((grammar, trial.verdict))
+            self._threads.submit(self._try_next)
+        self._trials[key] = trial
+        if len(self._trials) > _REMEMBERED:
+            self._trials.popitem(last=False)
+        if trial.verdict.done():
+            return trial.verdict.result()
+        trial.waiters += 1
+        try:
+            return await asyncio.shield(asyncio.wrap_future(trial.verdict))
+        finally:
+            trial.waiters -= 1
+            if not trial.waiters and trial.verdict.cancel() and self._trials.get(key) is trial:
+                del self._trials[key]
+
+    def _try_next(self) -> None:
+        grammar, verdict = next(self._ends)()
+        if verdict.cancelled():
+            return
+        with suppress(InvalidStateError):  # it has been cancelled since
+            try:
+                result = self._try(grammar, verdict)
+            except Exception as error:
+                verdict.set_exception(error)
+            else:
+                verdict.set_result(result)
+
+    def _try(self, grammar: str, wanted: Future[Verdict]) -> Verdict:
         job = json.dumps(self._vocabulary | {"grammar": grammar}).encode()
         command = [sys.executable, "-P", "-m", "tokenport_server.text.trial_process"]
-        child = subprocess.run(command, input=job, capture_output=True, timeout=30)
-        started, _, verdict = child.stdout.partition(b"\n")
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+            wanted.add_done_callback(partial(_kill, weakref.ref(child)))
+            try:
+                output, errors = child.communicate(job, _MOST_SECONDS)
+            finally:
+                child.kill()
+        started, _, verdict = output.partition(b"\n")
         if not started:
-            raise RuntimeError(f"The grammar's trial did not start: {child.stderr.decode(errors='replace')}")
+            raise RuntimeError(f"The grammar's trial did not start: {errors.decode(errors='replace')}")
         part, problem = json.loads(verdict) if verdict else (None, "it is too large or too deep to compile in time.")
         return part, problem
+
+
+def _kill(child: "weakref.ref[subprocess.Popen[bytes]]", _: object) -> None:
+    """The reference is weak, since a verdict is remembered with its callbacks, and a child holds its whole input."""
+    if process := child():
+        process.kill()
