@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 from tests.tiny_models import VOCAB, save_tiny_model
+from tokenport_server.backends import vitals
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.errors import Reason, RequestError, StartupError
@@ -156,6 +158,38 @@ def test_a_dead_engine_fails_open_and_new_requests(stand_in):
             backend.generate(request([1], 5))
 
     run("stuck in a step", scenario)
+
+
+async def answer_or_loss(backend):
+    await backend.ready(Vocabulary(10))
+    watch = asyncio.create_task(backend.lost())
+    try:
+        return (await read_until(backend.generate(request([1], 1))))[-1].token
+    except RequestError as error:
+        return error.reason
+    finally:
+        watch.cancel()
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_step_that_computes_for_longer_than_the_timeout_is_waited_for():
+    assert run("slow", answer_or_loss, step_timeout=0.4) == 2
+
+
+@pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize(
+    ("path", "device", "most_timeouts"),
+    [("asleep in a step", "cpu", 10**6), ("stuck in a step", "cuda:0", 10**6), ("stuck in a step", "cpu", 3)],
+)
+def test_an_engine_that_is_frozen_or_spins_is_given_up(monkeypatch, path, device, most_timeouts):
+    monkeypatch.setattr(vitals, "MOST_TIMEOUTS", most_timeouts)
+    assert run(path, answer_or_loss, step_timeout=0.2, device=device) == Reason.UNAVAILABLE
+
+
+def test_a_rank_that_spins_does_not_hide_one_that_is_frozen():
+    seconds = itertools.count()
+    assert not asyncio.run(vitals.Pulse(lambda: None, 0.02).lasts_until(asyncio.Event(), lambda: [next(seconds), 5]))
+    assert next(seconds) == 4  # the pings of one timeout
 
 
 def test_closing_ends_an_engine_that_is_still_loading(stand_in):

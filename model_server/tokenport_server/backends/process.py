@@ -12,6 +12,7 @@ import threading
 from queue import SimpleQueue
 from typing import IO
 
+import psutil
 from msgspec import msgpack
 
 from tokenport_server.backends import wire
@@ -34,6 +35,7 @@ class ProcessBackend(OwnBackend):
         self._options = options
         self._spawner = spawner or Spawner()
         self._child: subprocess.Popen[bytes] | None = None
+        self._on_cpu = False
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._pulse = Pulse(lambda: self._send(wire.Ping()), options.step_timeout)
 
@@ -48,14 +50,16 @@ class ProcessBackend(OwnBackend):
 
     async def ready(self, vocabulary: Vocabulary) -> EngineInfo:
         self._send(wire.UseVocabulary(vocabulary))
-        return await self._verdict()
+        info = await self._verdict()
+        self._on_cpu = info.device == "cpu"
+        return info
 
     def encode(self, request: EncodeRequest) -> EncodedStream:
         return self._streams.open(request)
 
     async def lost(self) -> None:
         """An engine that hangs is lost too."""
-        if not await self._pulse.lasts_until(self._exited):
+        if not await self._pulse.lasts_until(self._exited, self._cpu_seconds):
             log.error("The engine has made no progress for %g s (--step-timeout).", self._options.step_timeout)
             self._streams.lose()
 
@@ -64,6 +68,15 @@ class ProcessBackend(OwnBackend):
             self._outbox.put(None)
             self._child.kill()  # it has nothing to save
             await self._exited.wait()
+
+    def _cpu_seconds(self) -> list[float]:
+        """Each rank's processor time, where that is a sign of progress."""
+        with contextlib.suppress(psutil.Error):  # a dead child is the reader's to report
+            if self._child and self._on_cpu:
+                first = psutil.Process(self._child.pid)
+                ranks = [first, *first.children()] if self._options.tensor_parallel > 1 else [first]
+                return [sum(rank.cpu_times()[:2]) for rank in ranks]
+        return []
 
     def _send(self, command: wire.Command) -> None:
         self._outbox.put(wire.frame(command))

@@ -10,6 +10,8 @@ from tokenport_server.engine.messages import EngineStats, TokenMade
 
 _PROBE = -1  # no request has this id
 _MOST_SECONDS_BETWEEN_PINGS = 1.0
+_LEAST_LOAD = 0.02  # of one core; taking in pings is a hundredth of this
+MOST_TIMEOUTS = 30  # a step that computes for so many timeouts is going round in circles
 
 
 class Engine(Protocol):
@@ -69,22 +71,38 @@ def _failed(event: object) -> bool:
 
 
 class Pulse:
-    """Pings an engine, which answers between two steps."""
+    """Pings an engine, which answers between two steps. Within a step, one on a CPU shows progress by computing.
+
+    That says nothing of one on a GPU, whose host spins while it waits for a device that has hung.
+    """
 
     def __init__(self, ping: Callable[[], None], timeout: float) -> None:
         self._ping = ping
         self._interval = min(timeout / 4, _MOST_SECONDS_BETWEEN_PINGS)
-        self._most_missed = math.ceil(timeout / self._interval)
-        self._missed = 0
+        self._most_idle = math.ceil(timeout / self._interval)
+        self._least_work = timeout * _LEAST_LOAD
+        self._missed = self._idle = 0  # pings since the last answer, and since the last progress
+        self._cpu_seconds: list[float] = []  # of each rank, at the last progress
 
     def beat(self) -> None:
-        self._missed = 0
+        self._missed = self._idle = 0
 
-    async def lasts_until(self, end: asyncio.Event) -> bool:
+    async def lasts_until(self, end: asyncio.Event, cpu_seconds: Callable[[], list[float]] = list) -> bool:
         """Pings are counted, not seconds, so that a machine that wakes from sleep does not blame its engine."""
-        while self._missed < self._most_missed and not end.is_set():
+        while self._idle < self._most_idle and self._missed < self._most_idle * MOST_TIMEOUTS and not end.is_set():
             self._missed += 1
+            self._idle += 1
             self._ping()
             with suppress(TimeoutError):
                 await asyncio.wait_for(end.wait(), self._interval)
+            if self._missed:
+                self._note(cpu_seconds())
         return end.is_set()
+
+    def _note(self, cpu_seconds: list[float]) -> None:
+        """Every rank must have computed, since the others may spin while they wait for one that is frozen."""
+        work = [now - before for now, before in zip(cpu_seconds, self._cpu_seconds, strict=False)]
+        if self._missed == 1:
+            self._cpu_seconds = cpu_seconds
+        elif work and min(work) >= self._least_work:
+            self._cpu_seconds, self._idle = cpu_seconds, 0

@@ -5,6 +5,7 @@ The options' `path` says how it behaves. It names itself in the file that STAND_
 
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,11 @@ class CountingRunner:
     def forward(self, chunks):
         if self.behaviour == "stuck in a step":
             spin()
+        if self.behaviour == "asleep in a step":
+            time.sleep(3600)
+        done = time.monotonic() + (1.2 if self.behaviour == "slow" else 0)
+        while time.monotonic() < done:
+            pass
         self.chunks = chunks
 
     def sample(self, masks):
@@ -47,7 +53,7 @@ def start_runner(options, vocabulary):
     if options.path == "stuck loading":
         spin()
     info = EngineInfo(
-        device="cpu",
+        device=options.device or "cpu",
         dtype="float32",
         runner="paged",
         context_length=2**21,
