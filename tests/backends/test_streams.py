@@ -90,6 +90,23 @@ async def test_held_tokens_are_read_before_a_lost_engine_is_reported(resting):
         await stream.read()
 
 
+@pytest.mark.parametrize("finish", ["error", "grammar_error"])
+async def test_held_tokens_are_read_before_a_failure_and_not_with_it(resting, finish):
+    streams, stream = resting
+    held, failures = [TokenMade(0, 2), TokenMade(1, 3)], [TokenMade(choice, None, finish=finish) for choice in (0, 1)]
+    step(streams, *((0, event) for event in held + failures))
+    assert await stream.read() == held
+    assert await asyncio.wait_for(stream.read(), 5) == failures
+
+
+async def test_a_backlog_is_read_in_parts_to_its_end(resting):
+    streams, stream = resting
+    backlog = [TokenMade(0, token, finish="length" if token == 1999 else None) for token in range(2000)]
+    step(streams, *((0, event) for event in backlog))
+    parts = [await asyncio.wait_for(stream.read(), 5) for _ in range(4)]
+    assert [event for part in parts for event in part] == backlog
+
+
 @pytest.mark.parametrize("seed", range(5))
 async def test_every_token_comes_in_order_though_no_later_step_does(seed):
     rng, streams, tokens = random.Random(seed), Streams(lambda _: None), 30

@@ -11,7 +11,7 @@ class TokenStream(Protocol):
     """One request's events. Reading slowly holds up no other request."""
 
     async def read(self) -> list[TokenEvent]:
-        """Wait until events are due, and return all that have come. Raises RequestError if the engine is lost."""
+        """Wait until events are due, and return the next of them. Raises RequestError if the engine is lost."""
 
     def stop(self, choice: int) -> None:
         """End one choice. Tokens of it that are already on their way may still be read."""

@@ -14,10 +14,15 @@ from tokenport_server.errors import Reason, RequestError
 # A message costs this process, the gateway and a Python caller about 0.1 ms each, however many tokens it holds. With
 # one for each of a GPU's tokens they would fall behind, and have no time left to take new requests.
 _MESSAGES_A_SECOND = 5000
+_MOST_EVENTS = 512  # in one read: a slow reader's whole backlog, with logprobs, would hold up the event loop
 
 
 def lost_engine() -> RequestError:
     return RequestError("The model's engine has stopped.", reason=Reason.UNAVAILABLE)
+
+
+def _is_failure(event: TokenEvent | Encoded) -> bool:
+    return isinstance(event, TokenMade) and event.finish in ("error", "grammar_error")
 
 
 class _Stream:
@@ -25,12 +30,13 @@ class _Stream:
         self._cancel = cancel
         self._events: list[Any] = []  # of the kind that its request makes
         self._due = asyncio.Event()
-        self._lost = False
+        self._lost = self._failed = False
 
     def put(self, event: TokenEvent | Encoded) -> None:
         """It waits for `release`, unless it begins or ends an answer."""
         self._events.append(event)
         if not isinstance(event, TokenMade) or event.finish:
+            self._failed |= _is_failure(event)
             self._due.set()
 
     def release(self) -> None:
@@ -47,7 +53,12 @@ class _Stream:
             self._due.clear()
         if not self._events:
             raise lost_engine()
-        events, self._events = self._events, []
+        events = self._events[:_MOST_EVENTS]
+        if self._failed:  # a failure makes its reader drop what came with it, so what came before is read alone
+            events = list(itertools.takewhile(lambda event: not _is_failure(event), events)) or events
+        del self._events[: len(events)]
+        if self._events:
+            self._due.set()
         return events
 
     def stop(self, choice: int) -> None:
