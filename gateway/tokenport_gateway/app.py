@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from tokenport._hosts import AllowedHosts
 from tokenport._keys import Keys
+from tokenport._load import ByteBudget
 from tokenport._pool import Pool
 from tokenport_gateway import anthropic, native, openai, responses
 from tokenport_gateway.core.access import KeyCheck
@@ -39,7 +40,7 @@ def create_app(
     neighbours: Neighbours,
 ) -> ASGIApp:
     routes, figures = (*ROUTES, shutdown), Figures()
-    scrape = Scrape(figures, pool, neighbours)
+    scrape, budget = Scrape(figures, pool, neighbours), ByteBudget(limits.max_total_body_size)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -49,7 +50,7 @@ def create_app(
     app = FastAPI(
         title="tokenport",
         routes=[
-            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits), methods=[r.method]) for r in routes),
+            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, budget), methods=[r.method]) for r in routes),
             AsgiRoute("/metrics", scrape.answer),
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},

@@ -11,6 +11,7 @@ from typing import Annotated
 class HttpLimits:
     max_header_size: Annotated[int, "The most bytes in a request's line and headers."] = 2**16
     max_body_size: Annotated[int, "The largest HTTP body."] = 32 * 2**20
+    max_total_body_size: Annotated[int, "The most bytes of all HTTP bodies in progress. More are refused."] = 2**27
     max_json_depth: Annotated[int, "The deepest nesting in a body."] = 128
     max_json_values: Annotated[int, "The most values in a body, such as token ids."] = 2**20
     max_json_objects: Annotated[int, "The most objects and arrays in a body."] = 2**15

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 
@@ -20,6 +21,7 @@ from tokenport_gateway.limits import HttpLimits
 from tokenport_gateway.native.shutdown import shutdown_route
 
 _BACKLOG = 4096
+_MOST_UNSENT_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 120  # longer than load balancers keep an idle connection, so that they close it first
 _HURRIED_SECONDS = 2  # the grace of every ending but SIGTERM
 _LAST_WRITES_SECONDS = 1
@@ -30,6 +32,10 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    # Or the kernel queues megabytes, and a slow reader's progress shows only once it has read a third of them.
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
     return listener
 
 

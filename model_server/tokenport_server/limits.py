@@ -8,6 +8,7 @@ from typing import Annotated
 class RequestLimits:
     max_queue: Annotated[int, "The most requests that wait for their first token. More are refused at once."] = 2048
     max_rpc_size: Annotated[int, "The largest gRPC request."] = 64 * 2**20
+    max_total_rpc_size: Annotated[int, "The most bytes of all gRPC requests in progress. More are refused."] = 2**28
     max_messages: Annotated[int, "The most messages in a chat."] = 16_384
     max_token_ids: Annotated[int, "The most token ids in a prompt, in a resume, or to detokenize."] = 2**22
     max_tools: Annotated[int, "The most tools in a chat."] = 1024

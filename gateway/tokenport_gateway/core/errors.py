@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from tokenport import DeadlineExceededError, InvalidRequestError, ModelNotFoundError, TokenportError, UnavailableError
+from tokenport._load import NO_ROOM
 
 _log = logging.getLogger(__name__)
 _OPENAI_TYPES = {429: "rate_limit_error"}
@@ -32,6 +33,10 @@ def unsupported(param: str, problem: str) -> ApiError:
 
 def too_large(message: str) -> ApiError:
     return ApiError(413, "request_too_large", message)
+
+
+def no_room() -> ApiError:
+    return ApiError(429, "overloaded", NO_ROOM)
 
 
 def wrong_backend_key(status: int) -> ApiError:

@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenport_gateway.core.errors import ApiError, ErrorShape, too_large
+from tokenport._load import Share
+from tokenport_gateway.core.errors import ApiError, ErrorShape, no_room, too_large
 from tokenport_gateway.core.watch import note_error
 from tokenport_gateway.limits import HttpLimits
 
@@ -22,12 +23,17 @@ _HEADERS = {
 }
 
 
-async def read_body(request: Request, limits: HttpLimits) -> bytes:
-    """Raises ApiError as soon as a limit is passed, and ClientDisconnect."""
+async def read_body(request: Request, limits: HttpLimits, share: Share) -> bytes:
+    """Raises ApiError as soon as a limit is passed, and ClientDisconnect.
+
+    Only the bytes that have come are held against others, so a slow upload keeps nobody out.
+    """
     chunks: list[bytes] = []
     size, declared = 0, int(request.headers.get("content-length", 0))
     stream = request.stream()
     while max(size, declared) <= limits.max_body_size:
+        if not (share.could_hold(declared) and share.hold(size)):
+            raise no_room()
         try:
             async with asyncio.timeout(limits.stall_seconds):
                 chunk = await anext(stream, None)

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,8 +29,9 @@ class Encoder(ABC):
     @abstractmethod
     def start(self, accepted: pb.Accepted) -> bytes: ...
 
-    def echo(self, prompt: int, echo: pb.Echo) -> bytes:
-        return b""
+    async def echo(self, prompt: int, echo: pb.Echo) -> AsyncIterator[bytes]:
+        """An event at a time, since each may take megabytes."""
+        yield b""
 
     @abstractmethod
     def delta(self, prompt: int, piece: pb.Choice) -> bytes: ...
@@ -113,7 +114,9 @@ class Relay:
                 pace.tick((prompt, piece.index))
                 await self._write(self._encoder.delta(prompt, piece))
             elif kind == "echo":
-                await self._write(self._encoder.echo(prompt, event.echo))
+                async for data in self._encoder.echo(prompt, event.echo):
+                    await self._write(data)
+                    await asyncio.sleep(0)  # a write lets others run only once the caller has fallen behind
             elif kind == "usage":
                 usage = event.usage
         return usage

@@ -1,21 +1,21 @@
 """Routes as data, and the plain ASGI endpoint that serves one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenport._load import ByteBudget, Share, in_thread
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
-from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, openai_error
+from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, no_room, openai_error
 from tokenport_gateway.core.intake import ErrorResponse, Refusal, read_body
+from tokenport_gateway.core.pacing import json_response
 from tokenport_gateway.core.relay import Relay, Streamed
 from tokenport_gateway.limits import HttpLimits
 
@@ -33,11 +33,17 @@ class Context:
     headers: Headers
     tenant: str
     limits: HttpLimits
-    body_size: int
+    share: Share  # of the memory for bodies
+
+    def hold_more(self, size: int) -> None:
+        """Count memory that the request takes besides its body. Raises ApiError if there is no room."""
+        if not self.share.hold(self.share.size + size):
+            raise no_room()
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Do work that grows with the body's size, without holding up the open streams."""
-        return work() if self.body_size <= _MOST_BYTES_ON_THE_LOOP else await asyncio.to_thread(work)
+        size = self.share.size
+        return work() if size <= _MOST_BYTES_ON_THE_LOOP else await in_thread(size, work)
 
     async def prepare(self, build: Callable[[], T]) -> T:
         """Build a request for the model server, in the caller's name."""
@@ -70,26 +76,23 @@ class Endpoint:
     pool: Pool
     ping_seconds: float
     limits: HttpLimits
+    budget: ByteBudget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            try:
-                raw = await read_body(Request(scope, receive), self.limits)
-            except ApiError as error:
-                return await Refusal(error, self.route.error_shape)(scope, receive, send)
-            # Once the body is read, the only message left is the disconnect. Cancelling the answer cancels its calls.
-            answer = asyncio.create_task(self._answer(raw, scope, receive, send))
-            disconnect = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait((answer, disconnect), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answer.cancel()
-                disconnect.cancel()
+            with self.budget.share() as share:
+                try:
+                    raw = await read_body(Request(scope, receive), self.limits, share)
+                except ApiError as error:
+                    refusal = Refusal(error, self.route.error_shape)
+                else:
+                    return await _until_disconnect(self._answer(raw, share, scope, receive, send), receive)
+            await refusal(scope, receive, send)  # it may take long, so what was read has been let go
 
-    async def _answer(self, raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, raw: bytes, share: Share, scope: Scope, receive: Receive, send: Send) -> None:
         body = Body()
         request_id, headers = scope["request_id"], Headers(scope=scope)
-        context = Context(self.pool, request_id, scope["path_params"], headers, scope["tenant"], self.limits, len(raw))
+        context = Context(self.pool, request_id, scope["path_params"], headers, scope["tenant"], self.limits, share)
         try:
             if kind := self.route.body:
                 body = await context.compute(lambda: parse(raw, kind, self.limits))
@@ -97,7 +100,17 @@ class Endpoint:
             if isinstance(reply, Streamed):
                 relay = Relay(reply.encoder, send, lambda error: explain(error, body.param))
                 return await relay.run(self.pool, reply.requests, self.ping_seconds)
-            response = Response(msgspec.json.encode(reply), media_type="application/json")
+            response = await json_response(reply)
         except Exception as error:
             response = ErrorResponse(explain(error, body.param), self.route.error_shape)
         await response(scope, receive, send)
+
+
+async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Once the body is read, the only message left is the disconnect. Cancelling the answer cancels its calls."""
+    answer, disconnect = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((answer, disconnect), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answer.cancel()
+        disconnect.cancel()

@@ -1,5 +1,7 @@
 """/v1/chat/completions."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from tokenport._results import FINISH_REASONS
@@ -9,7 +11,7 @@ from tokenport_gateway.core.chat import ToolMode, template_variables
 from tokenport_gateway.core.errors import unsupported
 from tokenport_gateway.core.relay import Streamed
 from tokenport_gateway.core.routes import Context
-from tokenport_gateway.openai.logprobs import token_entries
+from tokenport_gateway.openai.logprobs import all_token_entries, token_entries
 from tokenport_gateway.openai.messages import CHAT_PARAMS, FunctionTool, Message, ToolChoice, choose_tools, conversation
 from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
 
@@ -54,7 +56,7 @@ async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
         return Streamed([request], _Chunks(reply_id, body))
     response = await context.pool.generate(request)
     return envelope(reply_id, "chat.completion", response.accepted) | {
-        "choices": [_whole_choice(choice, scored) for choice in response.choices],
+        "choices": (await _whole_choice(choice, scored) for choice in response.choices),
         "usage": usage_json(response.usage),
     }
 
@@ -76,7 +78,7 @@ def _generation(body: ChatBody, scored: bool, request_id: str) -> pb.GenerateReq
     return body.request(chat=chat, logprobs=(body.top_logprobs or 0) if scored else None, request_id=request_id)
 
 
-def _whole_choice(choice: pb.Choice, scored: bool) -> JsonObject:
+async def _whole_choice(choice: pb.Choice, scored: bool) -> JsonObject:
     content = choice.text or (None if choice.tool_calls else "")
     message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
     if choice.reasoning:
@@ -86,7 +88,7 @@ def _whole_choice(choice: pb.Choice, scored: bool) -> JsonObject:
     return {
         "index": choice.index,
         "message": message,
-        "logprobs": _logprobs(choice) if scored else None,
+        "logprobs": _logprobs(await all_token_entries(choice.logprobs)) if scored else None,
         "finish_reason": FINISH_REASONS.get(choice.finish_reason),
     }
 
@@ -97,8 +99,8 @@ def _call(call: pb.ToolCallPart) -> JsonObject:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _logprobs(choice: pb.Choice) -> JsonObject:
-    return {"content": token_entries(choice.logprobs), "refusal": None}
+def _logprobs(entries: Sequence[object]) -> JsonObject:
+    return {"content": entries, "refusal": None}
 
 
 class _Chunks(ChunkEncoder):
@@ -118,7 +120,7 @@ class _Chunks(ChunkEncoder):
             delta["reasoning_content"] = delta["reasoning"] = reasoning
         if piece.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
-        logprobs = _logprobs(piece) if piece.logprobs else None
+        logprobs = _logprobs(token_entries(piece.logprobs)) if piece.logprobs else None
         if not (delta or finish or logprobs):
             return b""
         return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})

@@ -1,6 +1,7 @@
 """/v1/completions. One call is one prompt, so a batch is fanned out."""
 
 from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from tokenport._results import FINISH_REASONS
@@ -31,17 +32,15 @@ async def answer(body: CompletionBody, context: Context) -> JsonObject | Streame
     """Continue texts or token ids, whole or as a stream."""
     logprobs = None if body.logprobs is False else 0 if body.logprobs is True else body.logprobs
     shared = await context.prepare(lambda: body.request(suffix=body.suffix, echo=body.echo, logprobs=logprobs))
-    requests = await context.compute(lambda: _fan_out(shared, _prompts(body.prompt), context))
+    prompts = await context.compute(lambda: _prompts(body.prompt))
+    _check_batch(shared, len(prompts), context)
+    requests = await context.compute(lambda: _fan_out(shared, prompts, context.request_id))
     reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.choice_count or 1, scored=logprobs is not None)
     if body.stream:
         return Streamed(requests, _Chunks(reply_id, body, choices))
     responses: list[pb.GenerateResponse] = await all_of([context.pool.generate(each) for each in requests])
     return envelope(reply_id, "text_completion", responses[0].accepted) | {
-        "choices": [
-            choices.begin(prompt, response.echo, choice)
-            for prompt, response in enumerate(responses)
-            for choice in response.choices
-        ],
+        "choices": choices.whole(responses),
         "usage": usage_json(total([response.usage for response in responses])),
     }
 
@@ -54,12 +53,18 @@ def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
     return prompt
 
 
-def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], context: Context) -> list[pb.GenerateRequest]:
-    limits, request_id = context.limits, context.request_id
-    if len(prompts) > limits.max_prompts:
-        raise invalid("prompt", f"the batch has {len(prompts):,} prompts; the limit is {limits.max_prompts:,}.")
-    if (size := shared.ByteSize() * len(prompts)) > limits.max_body_size * _MOST_BODIES:
-        raise too_large(f"Repeated for each prompt, the other fields take {size:,} bytes. Send a smaller batch.")
+def _check_batch(shared: pb.GenerateRequest, count: int, context: Context) -> None:
+    limits, size = context.limits, shared.ByteSize()
+    if count > limits.max_prompts:
+        raise invalid("prompt", f"the batch has {count:,} prompts; the limit is {limits.max_prompts:,}.")
+    if size * count > limits.max_body_size * _MOST_BODIES:
+        raise too_large(
+            f"Repeated for each prompt, the other fields take {size * count:,} bytes. Send a smaller batch."
+        )
+    context.hold_more(size * (count - 1))
+
+
+def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], request_id: str) -> list[pb.GenerateRequest]:
     requests = []
     for position, prompt in enumerate(prompts):
         source: JsonObject = {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
@@ -77,21 +82,31 @@ class _Choices:
         self._scored = scored
         self._logprobs: defaultdict[int, LegacyLogprobs] = defaultdict(lambda: LegacyLogprobs(pb.Echo()))
 
-    def begin(self, prompt: int, echo: pb.Echo, choice: pb.Choice) -> JsonObject:
-        """The prompt's echo, which may be empty, and what there is of a choice."""
-        self._logprobs[prompt * self.n + choice.index] = LegacyLogprobs(echo)
-        text, logprobs = echo.text + choice.text, [*echo.logprobs, *choice.logprobs]
-        joined = pb.Choice(index=choice.index, text=text, logprobs=logprobs, finish_reason=choice.finish_reason)
-        return self.write(prompt, joined)
+    async def whole(self, responses: Sequence[pb.GenerateResponse]) -> AsyncIterator[JsonObject]:
+        for prompt, response in enumerate(responses):
+            async for choice in self.begin(prompt, response.echo, response.choices):
+                yield choice
+            self._logprobs.clear()
 
-    def write(self, prompt: int, choice: pb.Choice) -> JsonObject:
-        index = prompt * self.n + choice.index
-        return {
-            "index": index,
-            "text": choice.text,
-            "logprobs": self._logprobs[index].columns(choice.logprobs) if self._scored else None,
-            "finish_reason": FINISH_REASONS.get(choice.finish_reason),
-        }
+    async def begin(self, prompt: int, echo: pb.Echo, choices: Iterable[pb.Choice]) -> AsyncIterator[JsonObject]:
+        """Each choice so far, after the prompt's echo. That may be empty, and is encoded once for all of them."""
+        text, after_echo = echo.text, LegacyLogprobs(echo)
+        echoed = await after_echo.all_columns(echo.logprobs)
+        for choice in choices:
+            columns = None
+            if self._scored:
+                logprobs = self._logprobs[prompt * self.n + choice.index] = after_echo.copy()
+                own = await logprobs.all_columns(choice.logprobs)
+                columns = {name: echoed[name] + own[name] for name in own}
+            yield self._choice(prompt, choice, text + choice.text, columns)
+
+    def write(self, prompt: int, piece: pb.Choice) -> JsonObject:
+        columns = self._logprobs[prompt * self.n + piece.index].columns(piece.logprobs) if self._scored else None
+        return self._choice(prompt, piece, piece.text, columns)
+
+    def _choice(self, prompt: int, choice: pb.Choice, text: str, logprobs: JsonObject | None) -> JsonObject:
+        index, finish = prompt * self.n + choice.index, FINISH_REASONS.get(choice.finish_reason)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
 
 class _Chunks(ChunkEncoder):
@@ -99,10 +114,9 @@ class _Chunks(ChunkEncoder):
         super().__init__(reply_id, "text_completion", body.stream_options)
         self._choices = choices
 
-    def echo(self, prompt: int, echo: pb.Echo) -> bytes:
-        return b"".join(
-            self.chunk(self._choices.begin(prompt, echo, pb.Choice(index=i))) for i in range(self._choices.n)
-        )
+    async def echo(self, prompt: int, echo: pb.Echo) -> AsyncIterator[bytes]:
+        async for choice in self._choices.begin(prompt, echo, (pb.Choice(index=i) for i in range(self._choices.n))):
+            yield self.chunk(choice)
 
     def delta(self, prompt: int, piece: pb.Choice) -> bytes:
         # A token whose text is held back still makes a chunk: load tools time the chunks.

@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Literal
 
 from tokenport.v1 import inference_pb2 as pb
@@ -44,14 +44,16 @@ async def embed(body: EmbeddingBody, context: Context) -> JsonObject:
     )
     response = await context.pool.call("Embed", request)
     write = _base64 if body.encoding_format == "base64" else list
+
+    async def data() -> AsyncIterator[JsonObject]:
+        for index, embedding in enumerate(response.embeddings):
+            yield {"object": "embedding", "index": index, "embedding": write(embedding.values)}
+
     tokens = response.usage.prompt_tokens
     return {
         "object": "list",
         "model": response.model,
-        "data": [
-            {"object": "embedding", "index": index, "embedding": write(embedding.values)}
-            for index, embedding in enumerate(response.embeddings)
-        ],
+        "data": data(),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 

@@ -1,10 +1,11 @@
 """Logprobs in OpenAI's two shapes."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import JsonObject
+from tokenport_gateway.core.pacing import encoded, slices
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -12,6 +13,11 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 def token_entries(entries: Iterable[pb.TokenLogprob]) -> list[JsonObject]:
     """The shape of chat completions."""
     return [_entry(entry) | {"top_logprobs": [_entry(other) for other in entry.alternatives]} for entry in entries]
+
+
+async def all_token_entries(entries: Sequence[pb.TokenLogprob]) -> list[object]:
+    """`token_entries` for any number of tokens."""
+    return [encoded(token_entries(some)) async for some in slices(entries)]
 
 
 class LegacyLogprobs:
@@ -22,6 +28,21 @@ class LegacyLogprobs:
         spelled, _ = codecs.utf_8_decode(b"".join(entry.token for entry in echo.logprobs), "replace")
         self._offset = len(echo.text) - len(spelled)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def copy(self) -> "LegacyLogprobs":
+        """For another choice that goes on from here."""
+        other = LegacyLogprobs(pb.Echo())
+        other._offset = self._offset
+        other._decoder.setstate(self._decoder.getstate())
+        return other
+
+    async def all_columns(self, entries: Sequence[pb.TokenLogprob]) -> JsonObject:
+        """`columns` for any number of tokens. The lists of two calls may be joined."""
+        columns = self.columns(())
+        async for some in slices(entries):
+            for name, values in self.columns(some).items():
+                columns[name].append(encoded(values))
+        return columns
 
     def columns(self, entries: Iterable[pb.TokenLogprob]) -> JsonObject:
         columns: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

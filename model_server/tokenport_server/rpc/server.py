@@ -11,10 +11,11 @@ from grpc_reflection.v1alpha import reflection
 from tokenport._keys import Keys
 from tokenport.v1 import inference_pb2, inference_pb2_grpc
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import Reason, StartupError
 from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc.access import KeyCheck
 from tokenport_server.rpc.admission import Admission
+from tokenport_server.rpc.intake import Intake
 from tokenport_server.rpc.metrics import processes
 from tokenport_server.rpc.request_log import RequestLog
 from tokenport_server.rpc.service import InferenceService
@@ -46,6 +47,7 @@ class RpcServer:
         self._limits = limits = limits or RequestLimits()
         self._watch, self._admission = Watch(request_log), Admission(limits.max_queue)
         self._service = partial(InferenceService, catalog, admin_key, self._watch, limits, self._admission)
+        self._intake = Intake(limits.max_total_rpc_size, partial(self._watch.count_refusal, Reason.OVERLOADED))
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []  # one for each port, since keys are checked for a whole server
 
@@ -54,9 +56,8 @@ class RpcServer:
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
         options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST)
-        server = grpc.aio.server(
-            options=options, interceptors=[KeyCheck(keys, self._watch.count_refused_key)] if keys else None
-        )
+        checks = [KeyCheck(keys, partial(self._watch.count_refusal, Reason.INVALID_KEY))] if keys else []
+        server = grpc.aio.server(options=options, interceptors=[*checks, self._intake])
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(keys), server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         return await self._listen(server, address, tls)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from tokenport._keys import Keys
@@ -12,12 +13,13 @@ from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.access import check_admin, tenant_of
 from tokenport_server.rpc.admission import Admission, Place
-from tokenport_server.rpc.offload import compute
+from tokenport_server.rpc.offload import compute, compute_echo
 from tokenport_server.rpc.request_log import Write
 from tokenport_server.rpc.sizes import check_sizes
 from tokenport_server.rpc.stall import impatient_writer
 from tokenport_server.rpc.status import Context, reports_errors
 from tokenport_server.rpc.watch import Call, Watch
+from tokenport_server.text.answer import Echo
 from tokenport_server.text.loosening import prepared, tried
 from tokenport_server.text.model import ServedModel
 
@@ -116,7 +118,8 @@ class InferenceService:
                     place.leave()
                     call.note(events)
                     for event in events:
-                        await write(responses.stream_event(event, model.tokenizer, job.hidden_tokens))
+                        spell = partial(responses.stream_event, event, model.tokenizer, job.hidden_tokens)
+                        await write(await compute_echo(event, spell) if isinstance(event, Echo) else spell())
 
     @asynccontextmanager
     async def _using(self, name: str, request: Any, context: Context) -> AsyncIterator[tuple[ServedModel, Call, Place]]:

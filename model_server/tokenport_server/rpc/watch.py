@@ -79,8 +79,9 @@ class Watch:
             if self._request_log and record:
                 self._request_log.finish(record, status)
 
-    def count_refused_key(self) -> None:
-        self.figures.requests["", "", Reason.INVALID_KEY] += 1
+    def count_refusal(self, reason: Reason) -> None:
+        """Of a call whose request was never read."""
+        self.figures.requests["", "", reason] += 1
 
     async def close(self) -> None:
         if self._tracer:
