@@ -49,7 +49,9 @@ def _tokenize_request(body: TokenizeBody) -> pb.TokenizeRequest:
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "give either prompt or messages.")
     special = body.add_special if body.add_special_tokens is None else body.add_special_tokens
-    request = pb.TokenizeRequest(model=body.model, prompt=body.prompt, add_special_tokens=special)
+    request = pb.TokenizeRequest(model=body.model, prompt=body.prompt)
+    if special is not None:
+        request.add_special_tokens = special
     if body.messages is not None:
         variables = template_variables(body.chat_template_kwargs, body.reasoning_effort)
         go_on = body.continue_final_message

@@ -31,7 +31,7 @@ class TextReader:
 
     def _spelled(self, token: int) -> list[int]:
         """A Unigram vocabulary, such as XLM-R's, also holds its control tokens as ordinary pieces."""
-        name = self._plain.id_to_token(token)
+        name = self._tokenizer.pieces[token].decode()
         return [piece.id for part in (name[:1], name[1:]) for piece in self._plain.model.tokenize(part)]
 
 

@@ -10,16 +10,29 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from tokenport_server.errors import StartupError
+from tokenport_server.files.locating import read_settings
 from tokenport_server.files.templates import read_templates
+from tokenport_server.text.tekken import load_tekken
 
 # transformers takes a second to import. That is left until a tokenizer loads, when the engine is already starting.
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _FILES = (
-    *("config.json", "*token*.json", "tokenizer.*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.py"),
+    *(
+        "config.json",
+        "*token*.json",
+        "tokenizer.*",
+        "tekken.json",
+        "vocab.*",
+        "merges.txt",
+        "*.model",
+        "*.tiktoken",
+        "*.py",
+    ),
     *("chat_template.*", "additional_chat_templates/*"),
 )
+_VOCABULARIES = ("*token*.json", "tekken.json", "*.tiktoken", "vocab.*", "*.model")
 
 
 class Tokenizer:
@@ -107,16 +120,11 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: b
     """Load a checkpoint's tokenizer. `config` is its config.json."""
     import transformers
 
-    if not any(
-        file for pattern in ("*token*.json", "*.tiktoken", "vocab.*", "*.model") for file in folder.glob(pattern)
-    ):
+    if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
         raise StartupError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    # tokenizer.json is what the model was trained on. AutoTokenizer rebuilds it and may drop steps, and imports torch.
-    loader: Any = transformers.TokenizersBackend if (folder / "tokenizer.json").exists() else transformers.AutoTokenizer
     try:
         with TemporaryDirectory() as scratch:
-            copy = _copy_files(folder, Path(scratch, folder.name))
-            pretrained = loader.from_pretrained(copy, trust_remote_code=trust_remote_code)
+            pretrained = _load_pretrained(_copy_files(folder, Path(scratch, folder.name)), trust_remote_code)
     except Exception as error:  # the Rust library raises a bare Exception
         raise StartupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
     if not isinstance(pretrained, transformers.TokenizersBackend):
@@ -128,6 +136,22 @@ def load_tokenizer(folder: Path, config: Mapping[str, Any], trust_remote_code: b
             setattr(pretrained, role, pretrained.convert_ids_to_tokens(token))
     pretrained.chat_template = read_templates(folder) or pretrained.chat_template
     return Tokenizer(pretrained)
+
+
+def _load_pretrained(copy: Path, trust_remote_code: bool) -> Any:
+    import transformers
+
+    # tokenizer.json is what the model was trained on. AutoTokenizer rebuilds it and may drop steps, and imports torch.
+    if (copy / "tokenizer.json").exists():
+        return transformers.TokenizersBackend.from_pretrained(copy, trust_remote_code=trust_remote_code)
+    if (copy / "tekken.json").exists():
+        return load_tekken(copy / "tekken.json")
+    # LlamaTokenizer ranks merges by id, and so cuts runs of spaces otherwise than SentencePiece does.
+    saved = read_settings(copy / "tokenizer_config.json")
+    is_llama = saved.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast") and "auto_map" not in saved
+    if is_llama and saved.get("add_prefix_space") is not False:
+        return transformers.TokenizersBackend.from_pretrained(copy, legacy=bool(saved.get("legacy")))
+    return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=trust_remote_code)
 
 
 def _copy_files(folder: Path, copy: Path) -> Path:
