@@ -45,7 +45,7 @@ def _on_torch(description, reader, *_):
 
 @pytest.mark.parametrize("way", ["fused", "fused on torch", "paged", "per-sequence"])
 def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, four, way, monkeypatch):
-    if way == "fused on torch":  # as on a GPU, where a step with adapters must not replay a graph
+    if way == "fused on torch":  # as on a GPU, where steps with adapters have graphs of their own
         monkeypatch.setattr(loaded, "make_form", _on_torch)
     started = start(base.folder, runner=way.split()[0], step_tokens=48)
     assert started.info.runner == way.split()[0]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.decoder.cases import described
+from tests.decoder.device_checks import SHRINKING, DecoderChecks
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import KernelChecks, TritonChecks, assert_close, plain_attention
-from tests.kernels.decoding import CHUNKED, FAMILIES, SHRINKING, assert_decodes_like_transformers
 from tests.kernels.draws import DrawChecks
 from tests.tiny_models import tiny_model
 from tokenport_server.decoder.contract import Capacity
@@ -56,11 +56,19 @@ class TestDraw(DrawChecks):
     pass
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("steps", [CHUNKED, SHRINKING], ids=["chunked", "shrinking"])
-def test_graphed_decoder_matches_transformers(kernels, name, steps):
-    decoder = assert_decodes_like_transformers(name, "cuda", lambda w: with_graphs(DeviceDecoder(w, kernels)), steps)
-    assert isinstance(decoder, GraphedDecoder)
+class TestGraphedDecoder(DecoderChecks):
+    @pytest.fixture
+    def build(self, kernels):
+        def graphed(*model):
+            decoder = with_graphs(DeviceDecoder(*model, kernels))
+            assert isinstance(decoder, GraphedDecoder)
+            return decoder
+
+        return graphed
+
+    @pytest.fixture
+    def steps(self):
+        return SHRINKING
 
 
 def test_steps_queue_up_with_no_wait_and_keep_their_own_inputs(kernels):

@@ -7,13 +7,15 @@ from torch.nn import functional
 
 from tests.kernels.batches import pack, scattered_tables, slots_of
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels import reference
+from tokenport_server.kernels import device_batch, reference
 from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.operands import Activation, Heads, Matrix, Norm, Router, Routes, Stack, Stream
 from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized, quantize
 from tokenport_server.weights.quantized.fp8 import round_to_fp8
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+GPT_OSS = Activation(1.702, 0.0, 1.0, 1.5)
 MIXED = [(0, 1), (200, 201), (0, 5), (31, 32), (40, 169), (64, 65)]
 
 
@@ -67,7 +69,9 @@ class KernelChecks:
         assert_close(mixed, torch.cat(expected))
 
     @pytest.mark.parametrize("rows", [2, 19, 70])
-    @pytest.mark.parametrize(("form", "group"), [("4", 32), ("4 act-order", 48), ("8", 16), ("fp8", 288)])
+    @pytest.mark.parametrize(
+        ("form", "group"), [("4", 32), ("4 act-order", 48), ("4 table", 32), ("8", 16), ("fp8", 288)]
+    )
     def test_packed_products_match_the_widened_weights(self, kernels, device, randn, form, group, rows):
         generator = torch.Generator().manual_seed(0)
         bits = 4 if "4" in form else 8
@@ -76,9 +80,18 @@ class KernelChecks:
             codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
         scales = (randn(20, 288 // group) / 16 / codes.float().abs().max()).float().cpu()
         extras = (randn(*scales.shape).cpu() / 64, torch.randperm(288, generator=generator)) if "order" in form else ()
-        weight, x, bias = Quantized(codes, bits, scales, *extras), randn(rows, 288), randn(20) if extras else None
+        table = (-128, 127, *range(-20, 22, 3)) if "table" in form else None
+        weight = Quantized(codes, bits, scales / 16 if table else scales, *extras, table=table)
+        x, bias = randn(rows, 288), randn(20) if extras else None
         expected = x.float().cpu() @ weight.float().T + (bias.float().cpu() if extras else 0)
         assert_close(kernels.linear(x, Packed.of(weight, device), bias), expected)
+
+    def test_ties_go_to_the_lower_expert_and_nan_gets_experts_that_exist(self, kernels, device):
+        logits = torch.tensor([[1, 2, 1, 2, 1, 0], [0] * 6, [torch.nan] * 6], device=device)
+        for router in (Router(3), Router(3, sigmoid=True, groups=3, top_groups=2)):
+            tied, flat, broken = kernels.route(logits, router).experts.tolist()
+            assert (tied, flat) == ([1, 3, 0], [0, 1, 2])
+            assert len(set(broken) & set(range(6))) == 3
 
     def test_store_writes_its_slots_and_no_others(self, kernels, device, randn):
         tables, blocks = scattered_tables([35, 3])
@@ -96,57 +109,94 @@ class KernelChecks:
 class TritonChecks(KernelChecks):
     """Adds comparisons with the torch kernels, which the decoder's tests compare with transformers."""
 
-    @pytest.mark.parametrize("splits", [1, 3])
-    def test_attention_is_the_same_however_it_is_split(self, kernels, device, randn, monkeypatch, splits):
-        monkeypatch.setattr(kernels.attention, "_BUSY_PROGRAMS", 2 * 2 * splits)
-        tables, blocks = scattered_tables([250, 1])
-        batch = DeviceBatch.of(pack([(0, 4), (249, 250), (0, 1)], [tables[0], *tables]), device)
-        arguments = (randn(6, 4, 16), *randn(2, blocks, BLOCK_SIZE, 2, 16), batch, 0.25, 150)
+    @pytest.mark.parametrize("shortest", [16, 100, 1000])
+    def test_attention_with_sinks_is_the_same_however_it_is_split(self, kernels, device, randn, monkeypatch, shortest):
+        monkeypatch.setattr(device_batch, "_SHORTEST_SPLIT", shortest)
+        tables, blocks = scattered_tables([250, 1, 130])
+        batch = DeviceBatch.of(pack([(0, 4), (249, 250), (0, 1), (129, 130)], [tables[0], *tables]), device)
+        arguments = (randn(7, 4, 16), *randn(2, blocks, BLOCK_SIZE, 2, 16), batch, 0.25, 150, 0.0, 3 * randn(4).float())
         assert_close(kernels.attend(*arguments), reference.attend(*arguments))
 
     def test_norm_and_activation_match_the_reference(self, kernels, randn):
-        arguments = (randn(3, 72), randn(3, 72), randn(72), 0.1)
-        for actual, expected in zip(kernels.add_norm(*arguments), reference.add_norm(*arguments), strict=True):
-            assert_close(actual, expected)
+        norm, bare = Norm(randn(72), 0.1, 72), Norm(None, 0.2, 72)
+        whole = Stream(randn(3, 72), randn(3, 72), 0.7, norm, randn(1).float())
+        for arguments in ((whole, bare), (whole, None), (Stream(whole.delta), norm)):
+            for actual, expected in zip(kernels.add_norm(*arguments), reference.add_norm(*arguments), strict=True):
+                assert_close(actual, expected)
         gate_up = randn(3, 2 * 1100)
-        assert_close(kernels.activate(gate_up), reference.activate(gate_up))
+        for activation in (Activation(), Activation(1.6, 0.07), GPT_OSS):
+            assert_close(kernels.activate(gate_up, activation), reference.activate(gate_up, activation))
 
     @pytest.mark.parametrize(("bits", "rows", "biased"), [(16, 1, False), (16, 1, True), (4, 1, False), (8, 2, True)])
     def test_joined_products_of_few_rows_match_the_reference(self, kernels, randn, bits, rows, biased):
         def layer(outputs, inputs):
             weight = randn(outputs, inputs) / inputs**0.5
-            return weight if bits == 16 else Packed.of(quantize(weight, bits)), randn(outputs) if biased else None
+            return Matrix(
+                weight if bits == 16 else Packed.of(quantize(weight, bits)), randn(outputs) if biased else None
+            )
 
-        normed = (randn(rows, 1120), randn(rows, 1120), randn(1120), 0.1)
-        for name, weights in [("add_norm_linear", layer(5, 1120)), ("add_norm_mlp", layer(64, 1120) + layer(5, 32))]:
+        normed = (Stream(randn(rows, 1120), randn(rows, 1120), 0.5 if biased else 1), Norm(randn(1120), 0.1, 1120))
+        mlp = (layer(64, 1120), layer(5, 32), GPT_OSS if biased else Activation())
+        for name, weights in [("add_norm_linear", [layer(5, 1120)]), ("add_norm_mlp", mlp)]:
             results = (getattr(each, name)(*normed, *weights) for each in (kernels, reference))
             for actual, expected in zip(*results, strict=True):
                 assert_close(actual, expected)
 
     def test_fp8_cores_are_off_by_no_more_than_the_rounding_of_rows(self, kernels, randn, monkeypatch):
-        x, residual, norm = randn(5, 96) * randn(5, 1).exp(), randn(5, 96), randn(96)
-        if not kernels.products._has_fp8_cores(x):
+        from tokenport_server.kernels.triton import products, tiled
+
+        x = randn(5, 96) * randn(5, 1).exp()
+        normed = Stream(x, randn(5, 96)), Norm(randn(96), 0.1, 96)
+        if not products._has_fp8_cores(x):
             pytest.skip("needs bfloat16, and sm_89 or later")
-        monkeypatch.delattr(kernels.packed, "multiply")  # the other way
-        gate_up, down = (Packed.of(round_to_fp8(randn(*size) / 10)) for size in ((160, 96), (32, 80)))
+        monkeypatch.delattr(tiled, "multiply")  # the other way
+        gate_up, down = (Matrix(Packed.of(round_to_fp8(randn(*size) / 10))) for size in ((160, 96), (32, 80)))
         for product in (
-            lambda each: each.linear(x, gate_up, norm.new_ones(160)),
-            lambda each: each.add_norm_linear(x, residual, norm, 0.1, gate_up, None)[0],
-            lambda each: each.add_norm_mlp(x, residual, norm, 0.1, gate_up, None, down, None)[0],
+            lambda each: each.linear(x, gate_up.weight, x.new_ones(160)),
+            lambda each: each.add_norm_linear(*normed, gate_up)[0],
+            lambda each: each.add_norm_mlp(*normed, gate_up, down, Activation())[0],
         ):
             actual, expected = product(kernels).float(), product(reference).float()
             assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
 
-    @pytest.mark.parametrize("normed", [False, True])
-    def test_rope_matches_the_reference(self, kernels, device, randn, normed):
+    @pytest.mark.parametrize(("rows", "bits"), [(1, 16), (2, 4), (37, 16), (37, 8)])
+    def test_experts_match_the_reference(self, kernels, device, randn, rows, bits):
+        def stack(outputs, inputs):
+            weight = randn(4 * outputs, inputs) / inputs**0.5
+            return Stack(weight if bits == 16 else Packed.of(quantize(weight, bits)), randn(4 * outputs), 4)
+
+        # Expert 3 has every row, and expert 1 has none.
+        chosen = torch.tensor([[3, row % 3 // 2 * 2] for row in range(rows)], dtype=torch.int32, device=device)
+        routes = Routes(chosen, randn(rows, 2).float() / 2)
+        arguments = (randn(rows, 160), routes, stack(64, 160), stack(40, 32), GPT_OSS, randn(rows, 40))
+        assert_close(kernels.mix_experts(*arguments), reference.mix_experts(*arguments))
+
+    @pytest.mark.parametrize(("rows", "count"), [(1, 8), (5, 3), (48, 1), (1500, 7)])
+    def test_groups_hold_every_row_once_under_its_own_key(self, kernels, device, rows, count):
+        keys = (torch.rand(rows, generator=torch.Generator().manual_seed(0)) ** 3 * count).int()
+        tiles, members = (part.cpu() for part in kernels.group(keys.to(device), count))
+        held = [(key, row) for key, first, size in tiles.tolist() for row in members[first : first + size].tolist()]
+        assert held == sorted(zip(keys.tolist(), range(rows), strict=True))
+        assert tiles[:, 2].max() <= 16
+
+    @pytest.mark.parametrize("form", ["plain", "normed", "spanning", "borrowing"])
+    def test_rope_matches_the_reference(self, kernels, device, randn, form):
         tables, blocks = scattered_tables([35, 3])
         batch = DeviceBatch.of(pack([(30, 35), (2, 3)], tables), device)
-        norms = (randn(24), randn(24)) if normed else (None, None)
-        arguments = (randn(6, (6 + 2 + 2) * 24), randn(35, 24).float(), *norms, 0.1)
+        heads = {
+            "plain": Heads(6),
+            "normed": Heads(6, False, Norm(randn(24), 0.1, 24), Norm(randn(24), 0.2, 24), Norm(None, 0.3, 24)),
+            "spanning": Heads(6, False, Norm(randn(144), 0.1, 144), Norm(randn(48), 0.1, 96), clip=1.0),
+            "borrowing": Heads(6, True, query_growth=0.5, growth_period=16),
+        }[form]
+        qkv, rotations = randn(6, (6 if heads.borrows else 10) * 24), randn(35, 24 if form == "plain" else 10).float()
         caches = randn(2, blocks, BLOCK_SIZE, 2, 24)
-        expected = caches.clone()
-        assert_close(kernels.rope_store(*arguments, *caches, batch), reference.rope_store(*arguments, *expected, batch))
-        assert_close(caches, expected)
+        results = []
+        for each, own in ((kernels, caches), (reference, caches.clone())):
+            squares = each.mean_squares(qkv, (144, 48), (144, 96)) if form == "spanning" else None
+            results.append((each.rope_store(qkv, heads, squares, rotations, *own, batch), own))
+        for actual, expected in zip(*results, strict=True):
+            assert_close(actual, expected)
 
     def test_the_least_kept_logits_match_the_reference(self, kernels, device):
         logits = torch.randn(7, 4200, generator=torch.Generator().manual_seed(0)).to(device) * 3

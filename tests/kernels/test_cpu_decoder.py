@@ -4,12 +4,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from tokenport_server.decoder.extract import take_weights
+from tokenport_server.decoder.weights import LINEARS, Linear, LowRank
 
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.decoder.contract import Capacity
 from tokenport_server.decoder.cpu import CpuDecoder
-from tokenport_server.decoder.extract import take_weights
-from tokenport_server.decoder.weights import LINEARS, Linear, LowRank
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import compiler

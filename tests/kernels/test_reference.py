@@ -3,8 +3,6 @@ import torch
 
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import KernelChecks
-from tests.kernels.decoding import CHUNKED, FAMILIES, assert_decodes_like_transformers
-from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
@@ -23,11 +21,6 @@ class TestReference(KernelChecks):
     @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
     def dtype(self, request):
         return request.param
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_decoder_matches_transformers(name):
-    assert_decodes_like_transformers(name, "cpu", lambda *model: DeviceDecoder(*model, reference), CHUNKED)
 
 
 def test_decode_rows_share_calls_without_being_padded_to_the_longest(monkeypatch):

@@ -2,44 +2,85 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
-from tests.decoder.cases import described
+from tests.decoder.cases import case_model, described
+from tests.decoder.device_checks import GAP, SHRINKING, adapted, batches_of, largest_gap
 from tests.kernels.batches import slots_of
 from tests.kernels.checks import plain_attention
-from tests.kernels.decoding import SHRINKING, assert_decodes_like_transformers
-from tests.tiny_models import tiny_model
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 
+SIZES = [32, 16, 8, 4, 2, 1]
 
-def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window):
+
+def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, *_):
     """Like Triton's kernel, and unlike torch's, this reads nothing of the batch but its tensors."""
     out = torch.empty_like(queries)
-    for first, rows, position, table in torch.cat([batch.decode_tiles, batch.prefill_tiles]).tolist():
-        slots = slots_of(batch.blocks[table:].numpy(), 0, position + rows)
-        keys, values = key_cache.flatten(0, 1)[slots], value_cache.flatten(0, 1)[slots]
-        out[first : first + rows] = plain_attention(queries[first : first + rows], keys, values, scale, window, 0)
+    for first, rows, position, sequence in torch.cat([batch.decode_tiles[:, :4], batch.prefill_tiles]).tolist():
+        if rows:
+            slots = slots_of(batch.blocks[batch.table_starts[0][sequence] :].numpy(), 0, position + rows)
+            keys, values = key_cache.flatten(0, 1)[slots], value_cache.flatten(0, 1)[slots]
+            out[first : first + rows] = plain_attention(queries[first : first + rows], keys, values, scale, window, 0)
     return out
 
 
-def test_decode_steps_replay_the_smallest_graph_that_fits_and_harm_no_block():
-    kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
-    sizes, replayed = iter([32, 16, 8, 4, 2, 1]), []
+class Captures:
+    """Notes each replay as its size, and as the number of its set of graphs."""
 
-    def capture(step):
+    def __init__(self):
+        self.made, self.replayed, self.failing = 0, [], False
+
+    def __call__(self, step):
+        if self.failing:
+            raise torch.OutOfMemoryError
         step()
-        size = next(sizes)
-        return lambda: (replayed.append(size), step())
+        number, index = divmod(self.made, len(SIZES))
+        self.made += 1
+        return lambda: (self.replayed.append((number, SIZES[index])), step())
 
-    assert_decodes_like_transformers(
-        "llama", "cpu", lambda *model: GraphedDecoder(DeviceDecoder(*model, kernels), lambda: capture), SHRINKING
-    )
 
-    assert replayed == [8, 4, 4, 1, 8, 16]
+def graphed(model):
+    kernels, captures = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors}), Captures()
+    decoder = GraphedDecoder(DeviceDecoder(*described(model), kernels), lambda: captures)
+    decoder.allocate(batches_of(SHRINKING)[2])
+    return decoder, captures
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_decode_steps_replay_the_smallest_graph_that_fits_and_harm_no_block(name):
+    model = case_model(name)
+    decoder, captures = graphed(model)
+    assert largest_gap(decoder, [model], SHRINKING, allocate=False) < GAP
+    assert captures.replayed == [(0, size) for size in (8, 4, 4, 1, 8, 16)]
+
+
+def test_adapters_come_and_go_under_one_set_of_graphs_until_a_rank_is_larger():
+    model = case_model("llama")
+    (decoder, captures), models = graphed(model), {0: model}
+    for slot, rank in ((1, 4), (2, 2), (1, 3)):
+        adapter, models[slot] = adapted(model, rank, rank)
+        decoder.set_adapter(slot, adapter)
+    assert largest_gap(decoder, models, SHRINKING, slots=[0, 1, 0, 2, 1], allocate=False) < GAP
+    assert captures.replayed == [(1, 8), (1, 4), (1, 4), (0, 1), (1, 8), (1, 16)]
+    assert captures.made == 2 * len(SIZES)
+
+    decoder.set_adapter(3, adapted(model, 20, 0)[0])
+    assert captures.made == 3 * len(SIZES)
+
+
+def test_an_adapter_whose_graphs_do_not_fit_is_refused_and_the_others_go_on():
+    model = case_model("llama")
+    (decoder, captures), (adapter, merged) = graphed(model), adapted(model, 2, 0)
+    decoder.set_adapter(1, adapter)
+    captures.failing = True
+    with pytest.raises(torch.OutOfMemoryError):
+        decoder.set_adapter(2, adapted(model, 20, 0)[0])
+    assert largest_gap(decoder, [model, merged, model], SHRINKING, slots=[0, 1, 2, 2, 1], allocate=False) < GAP
 
 
 def test_a_decoder_that_cannot_be_captured_is_left_as_it_is():
-    decoder = DeviceDecoder(*described(tiny_model("llama")), reference)
+    decoder = DeviceDecoder(*described(case_model("llama")), reference)
     assert with_graphs(decoder) is decoder

@@ -7,26 +7,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.kernels.batch import Ints, PackedBatch
 
 TILE_ROWS = 128
+SPARE_TILES = 64  # that a step has for splitting its longest contexts: with 8 KV heads, enough to fill a large GPU
+_SHORTEST_SPLIT = 64  # keys
+_ALIGNMENT = 4  # int32s: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceBatch:
-    """Views of one int64 buffer.
+    """Views of one int32 buffer. Apart from `blocks`, their shapes depend only on how many rows each sequence has.
 
     Attention works on tiles: up to TILE_ROWS adjacent rows of one sequence. A tile is four numbers: its first row,
-    how many rows it has, its first row's position, and where its sequence's blocks start in `blocks`.
+    how many rows it has, its first row's position, and its sequence.
+
+    A tile of one row may be split over its context. Each split is then a tile, with two more numbers: which split it
+    is, and of how many. Split tiles come first, and spare tiles that were not needed come last, with no rows.
     """
 
     tokens: torch.Tensor  # [rows]
     positions: torch.Tensor  # [rows]
-    slots: torch.Tensor  # [rows]
+    adapters: torch.Tensor  # [rows] each one's slot
     logit_rows: torch.Tensor
-    decode_tiles: torch.Tensor  # [tiles, 4] those of one row
-    prefill_tiles: torch.Tensor  # [tiles, 4] the others
-    blocks: torch.Tensor  # the block tables, end to end
+    prefill_tiles: torch.Tensor  # [tiles, 4] those of several rows
+    decode_tiles: torch.Tensor  # [tiles, 6] the others
+    merges: torch.Tensor  # [at most SPARE_TILES, 3] a split row, its first tile and its splits; then zeros
+    slots: tuple[torch.Tensor, ...]  # for each kind of cache: [rows]
+    table_starts: tuple[torch.Tensor, ...]  # for each kind of cache: [sequences] where its table starts in `blocks`
+    blocks: torch.Tensor
     host: PackedBatch
     plans: dict[object, Any] = field(default_factory=dict)  # what a kernel works out once for all layers
 
@@ -44,13 +53,14 @@ class DeviceBatch:
         return cls._over(buffer, _parts(packed), packed)
 
     @classmethod
-    def _over(cls, buffer: torch.Tensor, parts: list[NDArray[Any]], packed: PackedBatch) -> Self:
+    def _over(cls, buffer: torch.Tensor, parts: list[Ints], packed: PackedBatch) -> Self:
         views, start = [], 0
-        for part in parts:
+        for part in parts[:-1]:
             views.append(buffer[start : start + part.size].view(part.shape))
             start += _aligned(part.size)
-        tokens, positions, slots, logit_rows, decode_tiles, prefill_tiles, blocks = views
-        return cls(tokens, positions, slots, logit_rows, decode_tiles, prefill_tiles, blocks, packed)
+        tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, *by_kind = views
+        tables = tuple(by_kind[: len(by_kind) // 2]), tuple(by_kind[len(by_kind) // 2 :]), buffer[start:]
+        return cls(tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, *tables, packed)
 
 
 def buffer_size(packed: PackedBatch) -> int:
@@ -58,7 +68,7 @@ def buffer_size(packed: PackedBatch) -> int:
 
 
 def refill(buffer: torch.Tensor, packed: PackedBatch) -> None:
-    """Overwrite a buffer's batch with one of the same shape. The block tables come last, so theirs may be narrower."""
+    """Overwrite a buffer's batch with one of the same shape. The blocks come last, so their number may differ."""
     staged = _stage(_join(_parts(packed)), buffer.device)
     buffer[: len(staged)].copy_(staged, non_blocking=buffer.is_cuda)
     _feed(buffer, packed)
@@ -73,20 +83,45 @@ def upload(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
 def tiles_of(packed: PackedBatch) -> NDArray[np.int64]:
     """[tiles, 4], in the order of their rows."""
     starts, ends = packed.row_starts[:-1], packed.row_starts[1:]
-    counts = -((starts - ends) // TILE_ROWS)
-    sequence = np.repeat(np.arange(len(counts)), counts)
-    within = np.arange(len(sequence)) - (np.cumsum(counts) - counts)[sequence]
+    sequence, within = _spread(-((starts - ends) // TILE_ROWS))
     first = starts[sequence] + within * TILE_ROWS
     left = ends[sequence] - first
-    table_start = sequence * packed.block_tables.shape[1]
-    return np.stack([first, np.minimum(left, TILE_ROWS), packed.lengths[sequence] - left, table_start], axis=1)
+    return np.array([first, np.minimum(left, TILE_ROWS), packed.lengths[sequence] - left, sequence]).T
+
+
+def block_tables(packed: PackedBatch) -> tuple[Ints, Ints]:
+    sequences, width = packed.block_tables.shape
+    return packed.block_tables.ravel(), np.arange(sequences, dtype=np.int32)[None] * width
+
+
+def _spread(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For `counts[i]` items of each owner i: each item's owner, and its number among that owner's."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _split(tiles: NDArray[np.int64]) -> tuple[Ints, Ints]:
+    """`decode_tiles` and `merges`. Splits are about equally long, so that no program runs long after the others."""
+    if not len(tiles):
+        return np.zeros((0, 6), np.int32), np.zeros((0, 3), np.int32)
+    tiles = tiles[np.argsort(-tiles[:, 2])]
+    keys = tiles[:, 2] + 1
+    splits = -(-keys // max(-(-int(keys.sum()) // SPARE_TILES), _SHORTEST_SPLIT))
+    owners, within = _spread(splits)
+    split_tiles = np.zeros((len(tiles) + SPARE_TILES, 6), np.int32)
+    used = split_tiles[: len(owners)]
+    used[:, :4], used[:, 4], used[:, 5] = tiles[owners], within, splits[owners]
+    merges = np.zeros((min(len(tiles), SPARE_TILES), 3), np.int32)
+    splits = splits[splits > 1]
+    merges[: len(splits)].T[:] = tiles[: len(splits), 0], splits.cumsum() - splits, splits
+    return split_tiles, merges
 
 
 def _feed(buffer: torch.Tensor, packed: PackedBatch) -> None:
     """The tokens come first in a buffer. A failed draw is negative; its row is computed, and never used."""
     if feed := packed.feed:
         rows, sources = upload(np.array([feed.rows, feed.sources], np.int64), buffer.device)
-        buffer.index_copy_(0, rows, feed.drawn.index_select(0, sources).clamp(min=0).long())
+        buffer.index_copy_(0, rows, feed.drawn.index_select(0, sources).clamp(min=0).int())
 
 
 def _stage(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -98,12 +133,15 @@ def _stage(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 def _parts(packed: PackedBatch) -> list[NDArray[Any]]:
     tiles = tiles_of(packed)
     single = tiles[:, 1] == 1
-    per_row = [packed.tokens, packed.positions, packed.slots]
-    return [*per_row, packed.logit_rows, tiles[single], tiles[~single], packed.block_tables.ravel()]
+    adapters = packed.adapters
+    by_row = np.zeros_like(packed.tokens) if adapters is None else adapters.repeat(np.diff(packed.row_starts))
+    blocks, table_starts = block_tables(packed)
+    per_row = [packed.tokens, packed.positions, by_row]
+    return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), packed.slots, *table_starts, blocks]
 
 
-def _join(parts: list[NDArray[Any]]) -> NDArray[np.int64]:
-    joined, start = np.zeros(sum(_aligned(part.size) for part in parts), np.int64), 0
+def _join(parts: list[NDArray[Any]]) -> Ints:
+    joined, start = np.zeros(sum(_aligned(part.size) for part in parts), np.int32), 0
     for part in parts:
         joined[start : start + part.size] = part.ravel()
         start += _aligned(part.size)
@@ -111,5 +149,4 @@ def _join(parts: list[NDArray[Any]]) -> NDArray[np.int64]:
 
 
 def _aligned(size: int) -> int:
-    # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-    return size + size % 2
+    return size + -size % _ALIGNMENT

@@ -9,84 +9,158 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.device_batch import DeviceBatch, tiles_of, upload
+from tokenport_server.kernels.device_batch import DeviceBatch, block_tables, tiles_of, upload
+from tokenport_server.kernels.operands import (
+    Activation,
+    Heads,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    Stack,
+    Stream,
+    Terms,
+    Weight,
+)
 from tokenport_server.kernels.packed import Packed
 
-CAPTURABLE = False  # attention is planned on the host
+CAPTURABLE = False  # attention is planned on the host, which also groups the rows
 
-_GROUP_PAIRS = 1 << 15  # of a row and a key: bounds what one attention call gathers, unless it has a single tile
+_CALL_PAIRS = 1 << 15  # of a row and a key: bounds what one attention call gathers, unless it has a single tile
 _WIDENED_WEIGHTS = 1 << 21  # at a time, so that a large matrix is never held wide
 _FREE_PADDING = 64  # keys: so few cost less than another call
 
 
-def linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype:
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     if isinstance(weight, Tensor):
-        return functional.linear(x, weight, bias)
+        return functional.linear(x, weight.to(x.dtype), bias)
     if weight.order is not None:
         x, weight = x[:, weight.order], replace(weight, order=None)
     step = max(_WIDENED_WEIGHTS // x.shape[1], 1)
-    parts = (weight[first : first + step].unpack().float() for first in range(0, len(weight.codes), step))
+    parts = (weight[first : first + step].float() for first in range(0, len(weight), step))
     product = torch.cat([functional.linear(x, part.to(x.dtype)) for part in parts], dim=1)
     return product if bias is None else product.add_(bias)
 
 
-def add_norm(delta: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    residual = residual + delta
-    return _norm(residual, weight, epsilon).to(residual.dtype), residual
+def add_norm(stream: Stream, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    summed = stream.delta
+    if not stream.is_delta:
+        wide = _norm(summed.float(), stream.post_norm) * stream.scale
+        if stream.residual is not None:
+            wide += stream.residual
+        if stream.stream_scale is not None:
+            wide *= stream.stream_scale
+        summed = wide.to(summed.dtype)
+    return _norm(summed.float(), norm).to(summed.dtype) if norm else summed, summed
 
 
-def activate(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, up_offset, limit = activation
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset)).to(gate_up.dtype)
 
 
-def add_norm_linear(
-    delta: Tensor, residual: Tensor, norm: Tensor, epsilon: float, weight: Tensor | Packed, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    normed, residual = add_norm(delta, residual, norm, epsilon)
-    return linear(normed, weight, bias), residual
+def add_norm_linear(stream: Stream, norm: Norm | None, matrix: Matrix) -> tuple[Tensor, Tensor]:
+    normed, summed = add_norm(stream, norm)
+    return linear(normed, *matrix), summed
 
 
 def add_norm_mlp(
-    delta: Tensor,
-    residual: Tensor,
-    norm: Tensor,
-    epsilon: float,
-    gate_up: Tensor | Packed,
-    gate_up_bias: Tensor | None,
-    down: Tensor | Packed,
-    down_bias: Tensor | None,
+    stream: Stream, norm: Norm | None, gate_up: Matrix, down: Matrix, activation: Activation
 ) -> tuple[Tensor, Tensor]:
-    product, residual = add_norm_linear(delta, residual, norm, epsilon, gate_up, gate_up_bias)
-    return linear(activate(product), down, down_bias), residual
+    product, summed = add_norm_linear(stream, norm, gate_up)
+    return linear(activate(product, activation), *down), summed
 
 
-def store(keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch) -> None:
+def route(logits: Tensor, router: Router) -> Routes:
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.sort(dim=1, descending=True, stable=True).indices[:, :count]
+
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(dim=1)
+    ranks = scores if router.choice_bias is None else scores + router.choice_bias
+    if router.top_groups < router.groups:
+        by_group = ranks.unflatten(1, (router.groups, -1))
+        merits = by_group.topk(min(2, by_group.shape[2])).values.sum(dim=2)
+        ruled_out = torch.full_like(merits, -torch.inf).scatter_(1, best(merits, router.top_groups), 0)
+        ranks = (by_group + ruled_out[..., None]).flatten(1)
+    chosen = best(ranks, router.top_k)
+    weights = scores.gather(1, chosen)
+    if router.normalize:
+        weights /= weights.sum(dim=1, keepdim=True) + 1e-20
+    if router.expert_scales is not None:
+        weights *= router.expert_scales[chosen]
+    return Routes(chosen.int(), weights * router.scale)
+
+
+def mix_experts(
+    x: Tensor, routes: Routes, gate_up: Stack, down: Stack, activation: Activation, shared: Tensor | None
+) -> Tensor:
+    rows, top_k = routes.experts.shape
+    outputs = x.new_empty(rows * top_k, down.outputs)
+    for expert, choices in group(routes.experts.flatten(), gate_up.matrices).items():
+        product = linear(x[choices // top_k], *_of_stack(gate_up, expert))
+        outputs[choices] = linear(activate(product, activation), *_of_stack(down, expert))
+    mixed = (outputs.unflatten(0, (rows, top_k)) * routes.weights[..., None]).sum(dim=1)
+    return (mixed if shared is None else mixed + shared).to(x.dtype)
+
+
+def group(keys: Tensor, count: int) -> dict[int, Tensor]:
+    members = keys.argsort().split(keys.bincount(minlength=count).tolist())  # waits for the device
+    return {key: rows for key, rows in enumerate(members) if len(rows)}
+
+
+def add_terms(product: Tensor, x: Tensor, terms: Terms, groups: dict[int, Tensor]) -> None:
+    for slot in groups.keys() & terms.by_slot.keys():
+        (a, b), rows = terms.by_slot[slot], groups[slot]
+        product[rows] += x[rows] @ a.T @ b
+
+
+def store(
+    keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch, kind: int = 0
+) -> None:
     for rows, cache in ((keys, key_cache), (values, value_cache)):
-        cache.view(-1, *cache.shape[2:])[batch.slots] = rows.to(cache.dtype)
+        cache.view(-1, *cache.shape[2:])[batch.slots[kind]] = rows.to(cache.dtype)
+
+
+def mean_squares(qkv: Tensor, sizes: tuple[int, int], widths: tuple[int, int]) -> Tensor:
+    parts = qkv[:, : sum(sizes)].float().square().split(list(sizes), dim=1)
+    return torch.stack([part.sum(dim=1) / width for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
 def rope_store(
     qkv: Tensor,
-    rotations: Tensor,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
-    epsilon: float,
+    heads: Heads,
+    squares: Tensor | None,
+    rotations: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
     batch: DeviceBatch,
+    kind: int = 0,
 ) -> Tensor:
-    kv_heads, head_dim = key_cache.shape[2:]
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
-    queries, keys, values = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
-    cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+    def prepared(x: Tensor, norm: Norm | None, column: int | None) -> Tensor:
+        """`column` is of `squares`. Values have none, and are not turned."""
+        x = _norm(x, norm, None if squares is None or column is None else squares[:, column, None, None])
+        x = x.clamp(-heads.clip, heads.clip) if heads.clip else x
+        if rotations is None or column is None:
+            return x
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
-    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
-        low, high = (x if norm is None else _norm(x, norm, epsilon)).chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
-
-    store(rotate(keys, key_norm), values, key_cache, value_cache, batch)
-    return rotate(queries, query_norm)
+    by_head = qkv.float().unflatten(1, (-1, key_cache.shape[3]))
+    if not heads.borrows:
+        keys, values = by_head[:, heads.queries :].chunk(2, dim=1)
+        keys, values = prepared(keys, heads.key_norm, 1), prepared(values, heads.value_norm, None)
+        store(keys, values, key_cache, value_cache, batch, kind)
+    queries = prepared(by_head[:, : heads.queries], heads.query_norm, 0)
+    if heads.query_growth:
+        periods = batch.positions[:, None, None] // heads.growth_period
+        queries = queries * (1 + heads.query_growth * periods.float().log1p())
+    return queries.to(qkv.dtype)
 
 
 def attend(
@@ -97,25 +171,28 @@ def attend(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    kind: int = 0,
 ) -> Tensor:
     kv_heads, head_dim = key_cache.shape[2:]
-    if window not in batch.plans:
-        batch.plans[window] = _plan(batch, window)
+    if (window, kind) not in batch.plans:
+        batch.plans[window, kind] = _plan(batch, window, kind)
     out = queries.new_empty(queries.shape)
-    for group in batch.plans[window]:
-        tiles, rows = group.query_positions.shape
+    for call in batch.plans[window, kind]:
+        tiles, rows = call.query_positions.shape
         keys, values = (
-            cache.flatten(0, 1).index_select(0, group.slots).view(tiles, -1, kv_heads, head_dim).transpose(1, 2)
+            cache.flatten(0, 1).index_select(0, call.slots).view(tiles, -1, kv_heads, head_dim).transpose(1, 2)
             for cache in (key_cache, value_cache)
         )
         # The heads that share a key become more rows of it, so that no key is repeated.
-        shared = queries.index_select(0, group.rows).to(keys.dtype).reshape(tiles, rows, kv_heads, -1, head_dim)
-        positions = group.query_positions.repeat_interleave(shared.shape[3], dim=1)[:, None, :, None]
-        visible = group.key_positions <= positions
+        shared = queries.index_select(0, call.rows).to(keys.dtype).reshape(tiles, rows, kv_heads, -1, head_dim)
+        positions = call.query_positions.repeat_interleave(shared.shape[3], dim=1)[:, None, :, None]
+        visible = call.key_positions <= positions
         if window:
-            visible &= group.key_positions > positions - window
-        mixed = _attention(shared.transpose(1, 2).flatten(2, 3), keys, values, visible, scale, softcap)
-        out[group.rows] = mixed.unflatten(2, (rows, -1)).transpose(1, 2).reshape(-1, *out.shape[1:]).to(out.dtype)
+            visible &= call.key_positions > positions - window
+        by_row = None if sinks is None else sinks.view(kv_heads, -1).repeat(1, rows)[..., None]
+        mixed = _attention(shared.transpose(1, 2).flatten(2, 3), keys, values, visible, scale, softcap, by_row)
+        out[call.rows] = mixed.unflatten(2, (rows, -1)).transpose(1, 2).reshape(-1, *out.shape[1:]).to(out.dtype)
     return out
 
 
@@ -147,19 +224,38 @@ def pick(logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Te
     return (sums > (uniform * sums.amax(dim=1))[:, None]).view(torch.uint8).argmax(dim=1)
 
 
-def _norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon) * weight
+def _norm(x: Tensor, norm: Norm | None, squares: Tensor | None = None) -> Tensor:
+    """Of float32. With `squares`, the norm spans the last two dimensions."""
+    if norm is None:
+        return x
+    spanned = x.shape[-1:] if squares is None else x.shape[-2:]
+    squares = x.square().sum(dim=-1, keepdim=True) / norm.width if squares is None else squares
+    normed = x * torch.rsqrt(squares + norm.epsilon)
+    return normed if norm.weight is None else normed * norm.weight.view(spanned)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float) -> Tensor:
-    if not softcap:
+def _of_stack(stack: Stack, index: int) -> Matrix:
+    outputs = slice(index * stack.outputs, (index + 1) * stack.outputs)
+    weight = stack.weight[outputs]
+    if isinstance(weight, Packed) and stack.orders is not None:
+        weight = replace(weight, order=stack.orders[index])
+    return Matrix(weight, None if stack.bias is None else stack.bias[outputs])
+
+
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float, sinks: Tensor | None
+) -> Tensor:
+    if not softcap and sinks is None:
         return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, scale=scale)
-    scores = torch.tanh(queries.float() @ keys.float().mT * (scale / softcap)) * softcap
-    return scores.masked_fill_(~visible, -torch.inf).softmax(dim=-1).to(values.dtype) @ values
+    scores = queries.float() @ keys.float().mT * scale
+    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill_(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
+    return scores.softmax(dim=-1)[..., : keys.shape[2]].to(values.dtype) @ values
 
 
 @dataclass(frozen=True, slots=True)
-class _Group:
+class _Call:
     """Tiles with equally many rows and about as many keys, which share one attention call."""
 
     rows: Tensor  # [tiles * rows]
@@ -168,25 +264,26 @@ class _Group:
     key_positions: Tensor  # [tiles, 1, 1, keys]
 
 
-def _plan(batch: DeviceBatch, window: int) -> list[_Group]:
+def _plan(batch: DeviceBatch, window: int, kind: int) -> list[_Call]:
     tiles = tiles_of(batch.host)
     rows, positions = tiles[:, 1], tiles[:, 2]
     first_keys = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
     spans = positions + rows - first_keys
-    groups, waiting = [], np.lexsort((-spans, rows))
+    calls, waiting = [], np.lexsort((-spans, rows))
     while len(waiting):
         height, width = rows[waiting[0]], spans[waiting[0]]
         alike = (rows[waiting] == height) & (spans[waiting] + _FREE_PADDING >= width * 3 // 4)
-        taken, waiting = np.split(waiting, [min(alike.sum(), max(_GROUP_PAIRS // (height * width), 1))])
-        groups.append(_group(batch, tiles[taken], first_keys[taken, None] + np.arange(width)))
-    return groups
+        taken, waiting = np.split(waiting, [min(alike.sum(), max(_CALL_PAIRS // (height * width), 1))])
+        calls.append(_call(batch, kind, tiles[taken], first_keys[taken, None] + np.arange(width)))
+    return calls
 
 
-def _group(batch: DeviceBatch, tiles: NDArray[np.int64], key_positions: NDArray[np.int64]) -> _Group:
-    first_row, rows, position, table_start = tiles.T[:, :, None]
+def _call(batch: DeviceBatch, kind: int, tiles: NDArray[np.int64], key_positions: NDArray[np.int64]) -> _Call:
+    first_row, rows, position, sequence = tiles.T[:, :, None]
+    blocks, table_starts = block_tables(batch.host)
     # Padding rereads the tile's last key: a mask would not stop the NaN that an unused slot may hold.
     read = np.minimum(key_positions, position + rows - 1)
-    slots = batch.host.block_tables.ravel()[table_start + read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE
+    slots = blocks[table_starts[kind, sequence] + read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE
     steps = np.arange(rows[0, 0])
     arrays = ((first_row + steps).ravel(), slots.ravel(), position + steps, key_positions[:, None, None])
-    return _Group(*(upload(array, batch.tokens.device) for array in arrays))
+    return _Call(*(upload(array, batch.tokens.device) for array in arrays))

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,13 +11,24 @@ from torch import Tensor
 
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
-from tokenport_server.kernels.packed import Packed
+from tokenport_server.kernels.operands import (
+    Activation,
+    Heads,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    Stack,
+    Stream,
+    Terms,
+    Weight,
+)
 
 _log = logging.getLogger(__name__)
 
 
 class Kernels(Protocol):
-    """Caches are contiguous and [blocks, BLOCK_SIZE, kv_heads, head_dim].
+    """Caches are contiguous and [blocks, BLOCK_SIZE, kv_heads, head_dim]. `kind` picks the batch's block tables.
 
     The keys, values and queries of `store` and `attend` may be strided; every other tensor is contiguous.
     """
@@ -26,56 +37,63 @@ class Kernels(Protocol):
     def CAPTURABLE(self) -> bool:
         """Whether a decode step depends on the host only for its number of rows, as a CUDA graph requires."""
 
-    def linear(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
-        """[rows, inputs] times the transpose of [outputs, inputs]. Packed weights are never widened whole."""
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+        """[rows, inputs] times the transpose of [outputs, inputs]. Packed weights are never widened whole.
 
-    def add_norm(self, delta: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        """The RMS norm of `residual + delta`, and that sum."""
+        The product is in `dtype`, or else in that of `x`. Only with a `dtype` may the weights be wider than `x`.
+        """
 
-    def activate(self, gate_up: Tensor) -> Tensor:
-        """SiLU of each row's first half, times its second half."""
+    def add_norm(self, stream: Stream, norm: Norm | None) -> tuple[Tensor, Tensor]:
+        """The norm of the stream's sum, and that sum. Without a norm, both are the sum."""
 
-    def add_norm_linear(
-        self,
-        delta: Tensor,
-        residual: Tensor,
-        norm: Tensor,
-        epsilon: float,
-        weight: Tensor | Packed,
-        bias: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """`add_norm` and `linear`, in as few kernels as may be: the product, and the new residual."""
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Each row's first half is the gate, and its second half is `up`."""
+
+    def add_norm_linear(self, stream: Stream, norm: Norm | None, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        """`add_norm` and `linear`, in as few kernels as may be: the product, and the stream's sum."""
 
     def add_norm_mlp(
-        self,
-        delta: Tensor,
-        residual: Tensor,
-        norm: Tensor,
-        epsilon: float,
-        gate_up: Tensor | Packed,
-        gate_up_bias: Tensor | None,
-        down: Tensor | Packed,
-        down_bias: Tensor | None,
+        self, stream: Stream, norm: Norm | None, gate_up: Matrix, down: Matrix, activation: Activation
     ) -> tuple[Tensor, Tensor]:
         """`add_norm`, `linear`, `activate` and `linear` again, in the same way."""
 
-    def store(self, keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch) -> None:
+    def route(self, logits: Tensor, router: Router) -> Routes:
+        """From float32 [rows, experts]. A row of NaN still gets experts that exist."""
+
+    def mix_experts(
+        self, x: Tensor, routes: Routes, gate_up: Stack, down: Stack, activation: Activation, shared: Tensor | None
+    ) -> Tensor:
+        """For each row, the weighted sum of its experts' MLPs, plus its row of `shared`."""
+
+    def group(self, keys: Tensor, count: int) -> Any:
+        """Which rows have each key, for `add_terms`. The keys are int32, and less than `count`."""
+
+    def add_terms(self, product: Tensor, x: Tensor, terms: Terms, groups: Any) -> None:
+        """Add to each row of `product` its adapter's term of `x`. The rows were grouped by their slot."""
+
+    def store(
+        self, keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch, kind: int = 0
+    ) -> None:
         """Write [rows, kv_heads, head_dim] to the batch's slots."""
+
+    def mean_squares(self, qkv: Tensor, sizes: tuple[int, int], widths: tuple[int, int]) -> Tensor:
+        """Float32 [rows, 2]: the sums of squares of a row's first two runs of values, each divided by its width."""
 
     def rope_store(
         self,
         qkv: Tensor,
-        rotations: Tensor,
-        query_norm: Tensor | None,
-        key_norm: Tensor | None,
-        epsilon: float,
+        heads: Heads,
+        squares: Tensor | None,
+        rotations: Tensor | None,
         key_cache: Tensor,
         value_cache: Tensor,
         batch: DeviceBatch,
+        kind: int = 0,
     ) -> Tensor:
-        """Norm and rotate the queries and keys, store the keys and values, and return the queries by head.
+        """Norm, clip and rotate, store the keys and values, and return the queries by head.
 
-        `rotations` is [positions, head_dim] in float32: the cosines, then the sines.
+        With `squares`, from `mean_squares`, the norms of queries and of keys span all heads.
+        `rotations` is [positions, 2 * frequencies] in float32: the cosines, then the sines.
         """
 
     def attend(
@@ -87,10 +105,12 @@ class Kernels(Protocol):
         scale: float,
         window: int = 0,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
+        kind: int = 0,
     ) -> Tensor:
         """Causal attention of [rows, heads, head_dim] over the caches, which already hold those rows.
 
-        A row sees the last `window` tokens, itself included; 0 is all.
+        A row sees the last `window` tokens, itself included; 0 is all. `sinks` is float32 [heads].
         """
 
     def least_kept(
@@ -112,23 +132,25 @@ class Kernels(Protocol):
 
 
 @functools.cache
-def select_kernels(device: torch.device | str) -> Kernels:
+def select_kernels(device: torch.device | str, repeatable: bool = False) -> Kernels:
+    """If `repeatable`, Triton's kernels give a row the same bits in any batch."""
     device = torch.device(device)
     if device.type != "cuda":
         return reference
     try:
-        return _triton_kernels(device)
+        return _triton_kernels(device, repeatable)
     except Exception as error:  # Triton reports a missing compiler, driver or header in many ways
         _log.warning("Using torch's slower kernels, since Triton's do not run here: %s", error)
         return reference
 
 
-def _triton_kernels(device: torch.device) -> Kernels:
+def _triton_kernels(device: torch.device, repeatable: bool) -> Kernels:
     if torch.cuda.get_device_capability(device) < (8, 0):
         raise RuntimeError("they need a GPU of compute capability 8.0 or later")
-    from tokenport_server.kernels import triton
+    from tokenport_server.kernels.triton import TritonKernels
 
+    kernels = TritonKernels(repeatable)
     # The first launch builds Triton's launcher with the system's C compiler.
-    triton.activate(torch.zeros(1, 32, device=device))
+    kernels.activate(torch.zeros(1, 32, device=device), Activation())
     torch.cuda.synchronize(device)
-    return triton
+    return kernels

@@ -11,7 +11,7 @@ import torch
 from tokenport_server.decoder.contract import Capacity, PagedModel
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.decoder.reader import Adapter
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import BLOCK_SIZE, blocks_for
 from tokenport_server.kernels.batch import Ints, PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
 from tokenport_server.runners.step_costs import DRAFTED_ROWS
@@ -29,13 +29,19 @@ def with_graphs(decoder: DeviceDecoder) -> PagedModel:
 
 
 class GraphedDecoder:
-    """Pads a decode step, drafts and all, to the next captured size. Any other, or one with adapters, runs as is."""
+    """Pads a decode step, drafts and all, to the next captured size. Any other step runs as it is.
+
+    Steps with adapters have graphs of their own, so that the others pay nothing for them.
+    """
 
     def __init__(self, decoder: DeviceDecoder, new_capture: Callable[[], Capture]) -> None:
         self._decoder = decoder
         self._new_capture = new_capture
+        self._capture: Capture | None = None
         self._sizes: list[int] = []
-        self._replays: list[Step] = []
+        self._plain: list[Step] = []  # for each size
+        self._adapted: list[Step] = []  # the same, or empty
+        self._adapter_layout = 0  # that `_adapted` was captured with
         self._spare_block = 0
         # Every graph reads its batch from the one buffer, and writes its logits to the other.
         self._inputs = self._logits = torch.empty(0)
@@ -46,38 +52,58 @@ class GraphedDecoder:
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         self._decoder.set_adapter(slot, adapter)
+        if not adapter or not self._sizes:
+            return
+        try:
+            self._capture_adapted()
+        except Exception:
+            self._decoder.set_adapter(slot, {})
+            raise
 
     @torch.inference_mode(False)  # so that a caller in any mode may write to the buffers
     def allocate(self, capacity: Capacity) -> None:
-        self._sizes, self._replays = [], []  # they point into the old cache
+        self._sizes, self._plain, self._adapted = [], [], []  # they point into the old cache
         # Padding rows read and write one more block, which the scheduler does not know of.
         self._spare_block = capacity.blocks
         self._decoder.allocate(replace(capacity, blocks=capacity.blocks + 1))
 
         sizes = _bucket_sizes(min(max(capacity.sequences, DRAFTED_ROWS), capacity.rows, _MOST_ROWS))
-        none = np.zeros(0, np.int32)
-        widest = np.zeros((0, -(-capacity.context_length // BLOCK_SIZE)), np.int32)
-        empty = PackedBatch(none, none, none, np.zeros(1, np.int32), none, widest, none)
-        batches = [_pad(empty, size, self._spare_block) for size in sizes]
-        device = self._decoder.device
-        self._inputs = torch.empty(buffer_size(batches[-1]), dtype=torch.int64, device=device)
+        most_blocks, device = sizes[-1] * blocks_for(capacity.context_length), self._decoder.device
+        size = buffer_size(self._padding(sizes[-1])) + most_blocks
+        self._inputs = torch.empty(size, dtype=torch.int32, device=device)
         self._logits = torch.empty(sizes[-1], self._decoder.vocab, dtype=torch.float32, device=device)
-
-        capture = self._new_capture()  # a pool of memory does not outlive its graphs
-        # Largest first, so that the others fit in the memory that it leaves.
-        for batch in reversed(batches):
-            self._replays.insert(0, capture(partial(self._step, DeviceBatch.in_buffer(batch, self._inputs))))
-        self._sizes = sizes
+        self._capture = self._new_capture()  # a pool of memory does not outlive its graphs
+        self._plain, self._sizes = self._capture_all(sizes, adapted=False), sizes
+        self._capture_adapted()
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        rows = len(batch.tokens)
+        rows, replays = len(batch.tokens), self._plain if batch.adapters is None else self._adapted
         bucket = bisect_left(self._sizes, rows)
         decodes = rows == len(batch.logit_rows) and (rows == len(batch.lengths) or rows <= DRAFTED_ROWS)
-        if bucket == len(self._sizes) or not decodes or batch.adapters is not None:
+        if bucket >= len(replays) or not decodes:
             return self._decoder.forward(batch)
         refill(self._inputs, _pad(_row_by_row(batch), self._sizes[bucket], self._spare_block))
-        self._replays[bucket]()
+        replays[bucket]()
         return self._logits[:rows]
+
+    def _capture_adapted(self) -> None:
+        layout = self._decoder.adapter_layout
+        if layout and (layout != self._adapter_layout or not self._adapted):
+            self._adapted = []  # if the capture fails, steps with adapters run without graphs
+            self._adapted, self._adapter_layout = self._capture_all(self._sizes, adapted=True), layout
+
+    def _capture_all(self, sizes: list[int], *, adapted: bool) -> list[Step]:
+        assert self._capture
+        replays = []
+        for size in reversed(sizes):  # largest first, so that the others fit in the memory that it leaves
+            padding = replace(self._padding(size), adapters=np.zeros(size, np.int32) if adapted else None)
+            replays.append(self._capture(partial(self._step, DeviceBatch.in_buffer(padding, self._inputs))))
+        return replays[::-1]
+
+    def _padding(self, size: int) -> PackedBatch:
+        none = np.zeros(0, np.int32)
+        empty = PackedBatch(none, none, none, np.zeros(1, np.int32), none, np.zeros((0, 1), np.int32), none)
+        return _pad(empty, size, self._spare_block)
 
     def _step(self, batch: DeviceBatch) -> None:
         self._logits[: len(batch.tokens)].copy_(self._decoder.run(batch))
@@ -92,9 +118,11 @@ def _row_by_row(batch: PackedBatch) -> PackedBatch:
     rows = len(batch.tokens)
     if rows == len(batch.lengths):
         return batch
-    tables = batch.block_tables.repeat(np.diff(batch.row_starts), axis=0)
+    counts = np.diff(batch.row_starts)
+    tables = batch.block_tables.repeat(counts, axis=0)
+    adapters = None if batch.adapters is None else batch.adapters.repeat(counts)
     starts = np.arange(rows + 1, dtype=np.int32)
-    return replace(batch, row_starts=starts, lengths=batch.positions + 1, block_tables=tables)
+    return replace(batch, row_starts=starts, lengths=batch.positions + 1, block_tables=tables, adapters=adapters)
 
 
 def _pad(batch: PackedBatch, size: int, spare_block: int) -> PackedBatch:
@@ -113,6 +141,7 @@ def _pad(batch: PackedBatch, size: int, spare_block: int) -> PackedBatch:
         lengths=filled(batch.lengths, 1),
         block_tables=filled(batch.block_tables, spare_block),
         logit_rows=np.arange(size, dtype=np.int32),
+        adapters=None if batch.adapters is None else filled(batch.adapters, 0),
         feed=batch.feed,
     )
 

@@ -1,7 +1,8 @@
 """Paged attention: one kernel, launched once for a batch's decode tiles and once for its prefill tiles.
 
 A program takes some pairs of a row and a query head, all of one tile and one KV head, so that each key that it loads
-serves the whole group of heads. It keeps a running softmax, in base 2, over blocks of keys.
+serves the whole group of heads. It keeps a running softmax, in base 2, over blocks of keys. Those blocks start at
+multiples of their size, so a row meets the same ones in any tile.
 """
 
 import math
@@ -12,11 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.device_batch import TILE_ROWS, DeviceBatch
+from tokenport_server.kernels.device_batch import SPARE_TILES, TILE_ROWS, DeviceBatch
 
 _LEAST_BLOCK = 16  # of each side of tl.dot
-_BUSY_PROGRAMS = 512  # a few for each multiprocessor of the largest GPUs
-_MOST_SPLITS = 32
+_MERGED_DIMS = 64  # at a time
 _KEYS_BYTES = 16 * 1024  # of one block of keys: the kernel then fits the 99 KB of shared memory of consumer cards
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -29,30 +29,36 @@ def attend(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    kind: int = 0,
+    *,
+    repeatable: bool = False,
 ) -> Tensor:
+    """If `repeatable`, no context is split, and decode and prefill tiles share one compiled kernel."""
     _, heads, head_dim = queries.shape
     kv_heads = key_cache.shape[2]
     group = heads // kv_heads
     dim_block = max(triton.next_power_of_2(head_dim), _LEAST_BLOCK)
-    keys_block = max(min(_KEYS_BYTES // (dim_block * key_cache.element_size()), 64), _LEAST_BLOCK)
+    head_bytes = dim_block * key_cache.element_size()
+    keys_block = max(min(_KEYS_BYTES // head_bytes, 64), _LEAST_BLOCK)
+    # Float32 has no tensor cores at full precision, and like a very large head it needs far more registers for a pair.
+    most_pairs = _LEAST_BLOCK if key_cache.dtype == torch.float32 or dim_block > 256 else 64
     out = queries.new_empty(queries.shape)
 
-    def launch(tiles: Tensor, rows: int, pairs_block: int, splits: int) -> None:
-        partials = log_sums = None
-        if splits > 1:
-            partials = out.new_empty(len(tiles), heads, splits, head_dim, dtype=torch.float32)
-            log_sums = out.new_empty(len(tiles), heads, splits, dtype=torch.float32)
-        _attend[triton.cdiv(rows * group, pairs_block) * splits, kv_heads, len(tiles)](
+    def launch(tiles: Tensor, rows: int, pairs_block: int, partials: Tensor | None, log_sums: Tensor | None) -> None:
+        _attend[triton.cdiv(rows * group, pairs_block), kv_heads, len(tiles)](
             queries,
             key_cache,
             value_cache,
+            sinks,
             tiles,
+            batch.table_starts[kind],
             batch.blocks,
             out,
             partials,
             log_sums,
             *queries.stride(),
-            splits,
+            tiles.shape[1],
             float(scale),
             WINDOW=window,
             SOFTCAP=float(softcap),
@@ -63,30 +69,34 @@ def attend(
             PAIRS_BLOCK=pairs_block,
             KEYS_BLOCK=keys_block,
             DIM_BLOCK=dim_block,
-            num_warps=4,
-            num_stages=3,
+            num_warps=4 if dim_block <= 128 else 8,
+            num_stages=3 if keys_block * head_bytes <= _KEYS_BYTES else 1,
         )
-        if splits > 1:
-            _merge[len(tiles), heads](partials, log_sums, tiles, out, splits, heads, head_dim, _MOST_SPLITS, dim_block)
 
     with torch.cuda.device_of(queries):
-        if decodes := len(batch.decode_tiles):
-            # Too few programs to fill the GPU each take a part of the context. A graph fixes how many parts, not where.
-            splits = max(min(_BUSY_PROGRAMS // (decodes * kv_heads), _MOST_SPLITS), 1)
-            launch(batch.decode_tiles, 1, _LEAST_BLOCK, splits)
+        if len(batch.decode_tiles) and repeatable:
+            launch(batch.decode_tiles, 1, most_pairs, None, None)
+        elif len(batch.decode_tiles):
+            split_tiles = len(batch.merges) + SPARE_TILES  # at most
+            partials = out.new_empty(split_tiles, heads, head_dim, dtype=torch.float32)
+            log_sums = out.new_empty(split_tiles, heads, dtype=torch.float32)
+            launch(batch.decode_tiles, 1, _LEAST_BLOCK, partials, log_sums)
+            _merge[len(batch.merges), heads](
+                partials, log_sums, batch.merges, out, heads, head_dim, SPARE_TILES, _MERGED_DIMS
+            )
         if len(batch.prefill_tiles):
-            # Float32 has no tensor cores at full precision, and needs far more registers for each pair.
-            pairs_block = _LEAST_BLOCK if key_cache.dtype == torch.float32 else 64
-            launch(batch.prefill_tiles, TILE_ROWS, pairs_block, 1)
+            launch(batch.prefill_tiles, TILE_ROWS, most_pairs, None, None)
     return out
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["tile_width"])
 def _attend(
     queries: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
+    table_starts: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
@@ -94,7 +104,7 @@ def _attend(
     row_stride: tl.tensor,
     head_stride: tl.tensor,
     dim_stride: tl.tensor,
-    splits: tl.tensor,
+    tile_width: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -106,14 +116,15 @@ def _attend(
     KEYS_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    first_pair, split = tl.program_id(0) // splits * PAIRS_BLOCK, tl.program_id(0) % splits
-    kv_head, tile = tl.program_id(1), tl.program_id(2)
-    rows = tl.load(tiles + tile * 4 + 1).to(tl.int32)
+    first_pair, kv_head = tl.program_id(0) * PAIRS_BLOCK, tl.program_id(1)
+    tile = tiles + tl.program_id(2) * tile_width
+    rows, split = tl.load(tile + 1), tl.load(tile + 4, tile_width > 4, 0)
+    if partials is None:  # the first split takes the whole context
+        rows = tl.where(split == 0, rows, 0)
     if first_pair >= rows * GROUP:
         return
-    first_row = tl.load(tiles + tile * 4)
-    first_position = tl.load(tiles + tile * 4 + 2).to(tl.int32)
-    table = blocks + tl.load(tiles + tile * 4 + 3)
+    first_row, first_position = tl.load(tile).to(tl.int64), tl.load(tile + 2)
+    table = blocks + tl.load(table_starts + tl.load(tile + 3))
 
     pair = first_pair + tl.arange(0, PAIRS_BLOCK)
     row, position = first_row + pair // GROUP, first_position + pair // GROUP
@@ -126,21 +137,30 @@ def _attend(
 
     # The keys that any of these pairs sees, and then this split's share of them.
     end = first_position + tl.minimum(rows, tl.cdiv(first_pair + PAIRS_BLOCK, GROUP))
-    begin = 0
+    oldest = 0
     if WINDOW > 0:
-        begin = tl.maximum(first_position + first_pair // GROUP - WINDOW + 1, 0)
-    share = tl.cdiv(end - begin, splits * KEYS_BLOCK) * KEYS_BLOCK
-    begin += split * share
-    end = tl.minimum(end, begin + share)
+        oldest = tl.maximum(first_position + first_pair // GROUP - WINDOW + 1, 0)
+    begin = oldest // KEYS_BLOCK * KEYS_BLOCK
+    if partials is not None:
+        splits = tl.load(tile + 5)
+        share = tl.cdiv(end - begin, splits * KEYS_BLOCK) * KEYS_BLOCK
+        begin += split * share
+        end = tl.minimum(end, begin + share)
 
     top = tl.full([PAIRS_BLOCK], -1e30, tl.float32)  # finite, so that a pair which has seen no key yet makes no NaN
     total = tl.zeros([PAIRS_BLOCK], tl.float32)
+    if sinks is not None:
+        top = tl.load(sinks + head, live_pair, 0.0) * _LOG2_E
+        total += (split == 0).to(tl.float32)  # each split starts from the sink, and only the first counts it
     mixed = tl.zeros([PAIRS_BLOCK, DIM_BLOCK], tl.float32)
     for start in range(begin, end, KEYS_BLOCK):
         key = start + tl.arange(0, KEYS_BLOCK)
-        slot = tl.load(table + key // PAGE, key < end, 0) * PAGE + key % PAGE  # int64
+        held = key < end  # any other slot may hold NaN
+        if WINDOW > 0:
+            held &= key >= oldest
+        slot = tl.load(table + key // PAGE, held, 0).to(tl.int64) * PAGE + key % PAGE
         at = ((slot * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dim
-        written = (key < end)[:, None] & (dim < HEAD_DIM)  # anything else may be NaN
+        written = held[:, None] & (dim < HEAD_DIM)
         scores = tl.dot(query, tl.trans(tl.load(key_cache + at, written, 0.0)), input_precision="ieee")
         if SOFTCAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
@@ -159,32 +179,38 @@ def _attend(
 
     total = tl.maximum(total, 1e-30)  # a split may have had no keys
     mixed /= total[:, None]
-    if partials is None:
-        tl.store(out + ((row * KV_HEADS * GROUP + head) * HEAD_DIM)[:, None] + dim, mixed, live)
-    else:
-        part = (tile * KV_HEADS * GROUP + head) * splits + split
-        tl.store(partials + (part * HEAD_DIM)[:, None] + dim, mixed, live)
-        tl.store(log_sums + part, top + tl.log2(total), live_pair)
+    if partials is not None:  # noqa: SIM102 (only this test is settled at compile time)
+        if splits > 1:
+            part = tl.program_id(2) * KV_HEADS * GROUP + head
+            tl.store(partials + (part * HEAD_DIM)[:, None] + dim, mixed, live)
+            tl.store(log_sums + part, top + tl.log2(total), live_pair)
+            return
+    tl.store(out + ((row * KV_HEADS * GROUP + head) * HEAD_DIM)[:, None] + dim, mixed, live)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _merge(
     partials: tl.tensor,
     log_sums: tl.tensor,
-    tiles: tl.tensor,
+    merges: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SPLITS_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ) -> None:
-    tile, head = tl.program_id(0), tl.program_id(1)
-    split, dim = tl.arange(0, SPLITS_BLOCK), tl.arange(0, DIM_BLOCK)
-    part = (tile * HEADS + head) * splits + split
+    merge, head = merges + tl.program_id(0) * 3, tl.program_id(1)
+    splits = tl.load(merge + 2)
+    if splits == 0:
+        return
+    split = tl.arange(0, SPLITS_BLOCK)
+    part = (tl.load(merge + 1) + split) * HEADS + head
     log_sum = tl.load(log_sums + part, split < splits, -float("inf"))
     weights = tl.exp2(log_sum - tl.max(log_sum))
-    live = (split < splits)[:, None] & (dim < HEAD_DIM)[None, :]
-    parts = tl.load(partials + part[:, None] * HEAD_DIM + dim[None, :], live, 0.0)
-    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (tl.load(tiles + tile * 4) * HEADS + head) * HEAD_DIM + dim, mixed, dim < HEAD_DIM)
+    weights /= tl.sum(weights)
+    target = out + (tl.load(merge).to(tl.int64) * HEADS + head) * HEAD_DIM
+    for start in range(0, HEAD_DIM, DIM_BLOCK):
+        dim = start + tl.arange(0, DIM_BLOCK)
+        live = (split < splits)[:, None] & (dim < HEAD_DIM)[None, :]
+        parts = tl.load(partials + part[:, None] * HEAD_DIM + dim[None, :], live, 0.0)
+        tl.store(target + dim, tl.sum(parts * weights[:, None], 0), dim < HEAD_DIM)
