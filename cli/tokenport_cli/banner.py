@@ -16,6 +16,11 @@ _EXAMPLES = {
     "embedding": ("embeddings", {"input": ["Hello!"]}),
     "reranking": ("rerank", {"query": "Where is Oslo?", "documents": ["Lima is in Peru.", "Oslo is in Norway."]}),
 }
+_TOOL_FORMATS = {
+    "template": "as its template shows",
+    "response_template": "as its response_template describes",
+    "general": "the server's general format",
+}
 
 
 def _describe(model: ServedModel) -> dict[str, str]:
@@ -34,6 +39,7 @@ def _describe(model: ServedModel) -> dict[str, str]:
         return rows
     return rows | {
         "KV cache": f"{info.kv_cache_tokens:,} tokens{cache_size}",
+        "Tool calls": _TOOL_FORMATS.get(name := model.template.format.name, f"the {name} format"),
         "Sampling": ", ".join(f"{name} {value}" for name, value in model.defaults.items()) or "temperature 1.0",
     }
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.text.matching import AS_TEXT, AS_TOKENS, END, ENDS, GRAMMARS, PIECES, allowed, constraint_of, encode
 from tokenport_server.engine.messages import ThoughtBudget
+from tokenport_server.text.formats.description import Thought
 from tokenport_server.text.grammar import OutputFormat, build_grammar
-from tokenport_server.text.reasoning import ThoughtTags
 
-TAGS = ThoughtTags.detect("</think>", AS_TEXT)
+TAGS = Thought("<think>", "</think>")
 each_spelling = pytest.mark.parametrize("markers", [AS_TOKENS, AS_TEXT], ids=["tokens", "text"])
 
 

@@ -5,10 +5,10 @@ import pytest
 
 from tests.text.matching import AS_TEXT, AS_TOKENS, PIECES, satisfies, tool
 from tokenport_server.errors import RequestError
+from tokenport_server.text.formats.hints import NAMED as FORMATS
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 from tokenport_server.text.recursion import endless_rule
 from tokenport_server.text.tools.offer import ToolText, read_offer
-from tokenport_server.text.tools.table import FORMATS
 from tokenport_server.text.trial import Trials
 
 TRIALS = Trials(AS_TOKENS.tokens, len(PIECES))

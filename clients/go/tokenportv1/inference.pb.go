@@ -3149,7 +3149,10 @@ type Model struct {
 	// How its weights are quantized, such as "q4", "nf4" or "gptq-4bit"; empty if they are not.
 	Quantization string `protobuf:"bytes,11,opt,name=quantization,proto3" json:"quantization,omitempty"`
 	// For a LoRA, the model that it runs on.
-	Parent        string `protobuf:"bytes,12,opt,name=parent,proto3" json:"parent,omitempty"`
+	Parent string `protobuf:"bytes,12,opt,name=parent,proto3" json:"parent,omitempty"`
+	// Where the format of its tool calls comes from: "template", "response_template", or a name such as "hermes".
+	// "general" is the server's own, for a model that shows none. Empty if the model does not generate.
+	ToolFormat    string `protobuf:"bytes,13,opt,name=tool_format,json=toolFormat,proto3" json:"tool_format,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3264,6 +3267,13 @@ func (x *Model) GetQuantization() string {
 func (x *Model) GetParent() string {
 	if x != nil {
 		return x.Parent
+	}
+	return ""
+}
+
+func (x *Model) GetToolFormat() string {
+	if x != nil {
+		return x.ToolFormat
 	}
 	return ""
 }
@@ -3581,7 +3591,7 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x12UnloadModelRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\"@\n" +
 	"\x13UnloadModelResponse\x12)\n" +
-	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"\x98\x03\n" +
+	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"\xb9\x03\n" +
 	"\x05Model\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x17.tokenport.v1.ModelKindR\x04kind\x12%\n" +
@@ -3595,7 +3605,9 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x05state\x18\n" +
 	" \x01(\x0e2\x18.tokenport.v1.ModelStateR\x05state\x12\"\n" +
 	"\fquantization\x18\v \x01(\tR\fquantization\x12\x16\n" +
-	"\x06parent\x18\f \x01(\tR\x06parent\"\xaa\x01\n" +
+	"\x06parent\x18\f \x01(\tR\x06parent\x12\x1f\n" +
+	"\vtool_format\x18\r \x01(\tR\n" +
+	"toolFormat\"\xaa\x01\n" +
 	"\rTokenizerInfo\x12\x1d\n" +
 	"\n" +
 	"vocab_size\x18\x01 \x01(\x05R\tvocabSize\x12\x1b\n" +

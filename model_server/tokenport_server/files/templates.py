@@ -10,12 +10,25 @@ import msgspec
 
 from tokenport_server.errors import StartupError
 from tokenport_server.files import modelscope
-from tokenport_server.files.gguf import read_gguf
+from tokenport_server.files.gguf import GgufFile, read_gguf
 from tokenport_server.files.locating import is_gguf, locate, read_settings
 
 # The tokenizer's own template comes before those that only a processor reads.
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 _FILE_ENDING = re.compile(r"\.(jinja\d?|j2|json|txt|te?mpl(ate)?|tpl)$", re.IGNORECASE)
+
+
+class Source(str):
+    """A template that knows its file, for an error to name."""
+
+    file: Path
+
+
+def _from(file: Path, templates: dict[str, str]) -> dict[str, str]:
+    sources = {name: Source(text) for name, text in templates.items()}
+    for source in sources.values():
+        source.file = file
+    return dict(sources)
 
 
 class _Named(msgspec.Struct):
@@ -26,21 +39,27 @@ class _Named(msgspec.Struct):
 def read_templates(folder: Path) -> dict[str, str]:
     """Empty if the folder has none."""
     if (file := folder / "chat_template.jinja").is_file():
-        templates = {"default": _read_text(file)}
+        templates = _from(file, {"default": _read_text(file)})
     else:
-        found = (_in_json(read_settings(folder / name), folder / name) for name in _JSON_FILES)
+        files = (folder / name for name in _JSON_FILES)
+        found = (_from(file, _in_json(read_settings(file), file)) for file in files)
         templates = next(filter(None, found), {})
-    templates |= {file.stem: _read_text(file) for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    for file in sorted(folder.glob("additional_chat_templates/*.jinja")):
+        templates |= _from(file, {file.stem: _read_text(file)})
     return {name: source for name, source in templates.items() if source}
+
+
+def gguf_templates(file: GgufFile) -> dict[str, str]:
+    return _from(file.path, file.templates)
 
 
 def locate_templates(name: str) -> dict[str, str]:
     """What --chat-template names: a Jinja file, a JSON file that holds a template, or a model."""
     try:
         if os.path.isfile(name):
-            templates = _read_file(Path(name))
+            templates = _from(Path(name), _read_file(Path(name)))
         elif is_gguf(name):
-            templates = read_gguf(locate(name)).templates
+            templates = gguf_templates(read_gguf(locate(name)))
         elif os.path.isdir(name) or _may_be_hub_id(name):
             templates = read_templates(locate(name, need="tokenizer"))
         else:

@@ -5,8 +5,8 @@ from typing import Any
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import RequestError
 from tokenport_server.text import schemas
+from tokenport_server.text.formats.description import Call
 from tokenport_server.text.grammar import OutputFormat
-from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import Offer, ToolChoice, ToolText, read_offer
 
 _CHOICES: dict[int, ToolChoice] = {

@@ -75,6 +75,7 @@ def describe(model: ServedModel) -> pb.Model:
         dtype=model.info.dtype,
         quantization=model.info.quantization,
         runner=model.info.runner,
+        tool_format=model.template.format.name if kind == "generation" else "",
         fingerprint=model.fingerprint,
         created=model.created,
         tokenizer=pb.TokenizerInfo(

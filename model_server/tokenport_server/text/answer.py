@@ -8,8 +8,9 @@ from typing import Literal
 from tokenport_server.engine.messages import PromptRead, Score, TokenEvent, TokenMade
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.text.detokenizer import Detokenizer
+from tokenport_server.text.formats.parser import TurnParser
+from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.markers import Markers
-from tokenport_server.text.parts import Parts, Shape
 from tokenport_server.text.request import Chat, Request
 from tokenport_server.text.resume import Resume, refusal
 from tokenport_server.text.stops import StopMatcher
@@ -64,7 +65,7 @@ class ChoiceText:
     """One choice's text. It depends only on the ids fed so far, so feeding them again rebuilds it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, request: Request, parts: Parts
+        self, tokenizer: Tokenizer, detokenizer: Detokenizer, stops: StopMatcher, request: Request, parts: TurnParser
     ) -> None:
         self.parts = parts
         self._tokenizer = tokenizer
@@ -117,6 +118,7 @@ class Answer:
         self._tokenizer = tokenizer
         self._usage = Usage(prompt_tokens=len(prompt))
         self._owes_echo = request.echo
+        self.replayed: list[Delta] = []  # what another replica has already sent of each choice
         self.done = False  # the usage has been given
         new_turn = isinstance(request.prompt, Chat) and not request.prompt.continue_final_message
         # A prompt of token ids can end inside a character, which the answer then completes.
@@ -127,7 +129,7 @@ class Answer:
                 Detokenizer(tokenizer, new_turn, pending),
                 StopMatcher(request.stop + end_strings),
                 request,
-                Parts(self._shape),
+                TurnParser(self._shape),
             )
             for index in range(request.n)
         }
@@ -140,14 +142,15 @@ class Answer:
         """Come to where another replica left off, and say nothing of the way there."""
         self._owes_echo &= not resume.echoed
         for index, made in enumerate(resume.choices):
+            self.replayed.append(delta := Delta(index))
             for token in made.tokens:
                 if index not in self._open:
                     raise refusal(index, "goes on past a stop")
-                self._extend(Delta(index), TokenMade(index, token, finish="stop" if token in stop_tokens else None))
+                self._extend(delta, TokenMade(index, token, finish="stop" if token in stop_tokens else None))
             if index not in self._open and not made.finished:
                 raise refusal(index, "ends with a stop, but is not marked as finished")
             if index in self._open and made.finished:
-                self._extend(Delta(index), TokenMade(index, None, finish="length"))
+                self._extend(delta, TokenMade(index, None, finish="length"))
 
     def fold(self, events: list[TokenEvent]) -> list[AnswerEvent]:
         """At most one delta for each choice, however many of its tokens came. The usage ends the answer."""
@@ -189,11 +192,13 @@ class Answer:
             delta.finish = event.finish
         if delta.finish == "stop" and choice.parts.called:
             delta.finish, delta.stop_string = "tool_calls", ""
+        elif delta.finish == "stop" and choice.parts.in_calls:
+            delta.finish, delta.stop_string = "length", ""  # a call that was cut off must not pass for a whole one
         if delta.finish:
             self._usage.reasoning_tokens += choice.parts.thought_tokens
             del self._open[event.choice]
 
-    def _add_parts(self, delta: Delta, parts: Parts) -> None:
+    def _add_parts(self, delta: Delta, parts: TurnParser) -> None:
         thought, pieces = parts.take()
         delta.reasoning += thought
         for piece in pieces:

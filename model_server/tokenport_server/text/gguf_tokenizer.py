@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from tokenport_server.errors import StartupError
 from tokenport_server.files.gguf import GgufFile
+from tokenport_server.files.templates import gguf_templates
 from tokenport_server.text.gguf_splits import SPLITS
 from tokenport_server.text.tokenizer import Tokenizer
 
@@ -39,7 +40,7 @@ def load_gguf_tokenizer(file: GgufFile) -> Tokenizer:
     if "bos_token" in roles and metadata.get(_KEY + "add_bos_token", adds_bos):
         bos = {"id": "BOS", "ids": [ids["bos_token"]], "tokens": [roles["bos_token"]]}
         pretrained.backend_tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[bos])
-    pretrained.chat_template = file.templates or None
+    pretrained.chat_template = gguf_templates(file) or None
     return Tokenizer(pretrained)
 
 

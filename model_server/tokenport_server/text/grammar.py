@@ -5,12 +5,11 @@ from typing import Literal
 
 from tokenport_server.errors import RequestError
 from tokenport_server.text import schemas
-from tokenport_server.text.lark import Grammar, Lark, string, terminal
-from tokenport_server.text.markers import Markers
-from tokenport_server.text.reasoning import SPACE, ThoughtTags
+from tokenport_server.text.formats.call_rules import call_rules, starting
+from tokenport_server.text.formats.description import NO_WRAPPING, Calls, Thought, Wrapping
+from tokenport_server.text.lark import ANY_TEXT, Grammar, Lark, one_of, string, terminal, without
+from tokenport_server.text.markers import SPACE, Markers, literal
 from tokenport_server.text.recursion import endless_rule
-from tokenport_server.text.tools.format import ToolFormat
-from tokenport_server.text.tools.grammar import answer_with_tools
 from tokenport_server.text.tools.offer import Offer
 
 
@@ -24,25 +23,48 @@ class OutputFormat:
 def build_grammar(
     markers: Markers,
     form: OutputFormat | None,
-    tools: tuple[ToolFormat, Offer] | None = None,
-    thought: ThoughtTags | None = None,
+    tools: tuple[Calls, Offer] | None = None,
+    thought: Thought | None = None,
+    wrapping: Wrapping = NO_WRAPPING,
 ) -> Grammar | None:
     """None leaves the answer free. Only a trial tells whether llguidance takes the result."""
     if form is None and tools is None:
         return None
     lark = Lark(markers)
-    answer = _formed(lark, form) if form else None
-    if tools:
-        answer = answer_with_tools(lark, *tools, answer)
-    assert answer is not None
-    if thought is None:
-        return lark.finish(answer)
-    thinking = f"{lark.text_until((thought.close,))} {lark.pattern((SPACE,))}"
-    if not thought.opened:
-        opening = markers.split((thought.open,))[0]
-        tag = lark.pattern((thought.open,)) if isinstance(opening, int) else lark.shortest(terminal(SPACE + opening))
-        thinking = f"({tag} {thinking})?"
-    return lark.finish(f"{thinking} {answer}")
+    opens = [f"{starting(lark, text)} {lark.parts([SPACE])}" for text in wrapping.opens]
+    opened = f"{one_of(opens)}?" if opens else ""
+    close = markers.parts(wrapping.close.strip())
+    options = []
+    if form:
+        closed = f"({lark.parts([SPACE, *close, SPACE])})?" if close else ""
+        text = f"{_formed(lark, form)} {closed}"
+    else:
+        text = _free_text(lark, close, tools[0] if tools and not tools[1].callable else None)
+    if not (tools and tools[1].required):
+        options.append(f"{opened} {text}")
+    if tools and tools[1].callable:
+        options += call_rules(lark, *tools, None if form else opened)
+    return lark.finish(f"{_thinking(lark, thought) if thought else ''} {one_of(options)}")
+
+
+def _thinking(lark: Lark, thought: Thought) -> str:
+    rest, space = lark.reach(ANY_TEXT, lark.markers.parts(thought.close.strip())), lark.parts([SPACE])
+    if thought.opened:
+        return f"{rest} {space}"
+    skipped = "" if thought.ends_message else f"| {starting(lark, thought.close.strip())}"
+    return f"(({starting(lark, thought.open)} {rest} {skipped}) {space})?"
+
+
+def _free_text(lark: Lark, close: list[str | int], forbidden: Calls | None) -> str:
+    """With `forbidden`, no call may even seem to begin."""
+    firsts = [
+        atom for text in (forbidden.openings if forbidden else ()) for atom in lark.markers.atoms(text.strip())[:1]
+    ]
+    tags = "|".join(literal(atom) for atom in firsts if lark.markers.is_marker(atom))
+    text = lark.lexeme(without(f"(?:{tags})") if tags else terminal(ANY_TEXT))
+    return (
+        one_of([text, lark.parts([ANY_TEXT, *close, SPACE])]) if any(isinstance(part, int) for part in close) else text
+    )
 
 
 def _formed(lark: Lark, form: OutputFormat) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from tokenport_server.errors import RequestError
-from tokenport_server.text.markers import Markers, Pattern
+from tokenport_server.text.markers import Markers
 from tokenport_server.text.schemas import Schema, Source, with_options
 
 ANY_TEXT = "(?s:.*)"  # which leaves control tokens out
@@ -49,6 +49,16 @@ def one_of(options: list[str]) -> str:
 def without(regex: str) -> str:
     """A terminal for any text that holds no match."""
     return f"{terminal(ANY_TEXT)} & ~{terminal(ANY_TEXT + regex + ANY_TEXT)}"
+
+
+def _runs(parts: Sequence[str | int]) -> list[str | int]:
+    runs: list[str | int] = []
+    for part in parts:
+        if isinstance(part, str) and runs and isinstance(runs[-1], str):
+            runs[-1] += part
+        elif part != "":
+            runs.append(part)
+    return runs
 
 
 class Lark:
@@ -124,16 +134,14 @@ class Lark:
         """A terminal that ends at its first match, and then wins over any that could go on."""
         return self._define("r", f"[lazy]: {self.lexeme(body)}")
 
-    def pattern(self, pattern: Pattern) -> str:
-        parts = self.markers.split(pattern)
-        return " ".join(f"<[{part}]>" if isinstance(part, int) else self.lexeme(terminal(part)) for part in parts)
+    def parts(self, parts: Sequence[str | int]) -> str:
+        """Token ids and regular expressions in a row. The lexer never backs up, so each run of text is one lexeme."""
+        return " ".join(f"<[{run}]>" if isinstance(run, int) else self.lexeme(terminal(run)) for run in _runs(parts))
 
-    def text_until(self, pattern: Pattern) -> str:
-        """Free text, and then the first match of a pattern that begins with a marker."""
-        first = self.markers.split(pattern)[0]
-        if isinstance(first, int):
-            return f"{self.lexeme(terminal(ANY_TEXT))} {self.pattern(pattern)}"
-        return self.shortest(terminal(ANY_TEXT + self.markers.regex(pattern)))
+    def reach(self, lead: str, parts: Sequence[str | int]) -> str:
+        """Text that matches `lead`, up to the first match of the parts."""
+        first, *rest = _runs([lead, *parts])
+        return self.parts([first, *rest]) if rest or isinstance(first, int) else self.shortest(terminal(first))
 
     def json(self, schema: Schema, source: Source) -> str:
         return self._subgrammar(source.field, json_schema=with_options(schema, source))

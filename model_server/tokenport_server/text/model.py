@@ -11,9 +11,9 @@ from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.options import EngineInfo
 from tokenport_server.text.answer import Answer, AnswerEvent, Delta
+from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.infill import Infill
 from tokenport_server.text.lark import Grammar
-from tokenport_server.text.parts import Shape
 from tokenport_server.text.request import Chat, Prompt, Request
 from tokenport_server.text.resume import Resume
 from tokenport_server.text.settings import with_defaults
@@ -157,14 +157,9 @@ class ServedModel:
         return self.tokenizer.decode(ids)
 
     def _shape(self, request: Request, prompt: list[int]) -> Shape:
-        chat, template = request.prompt, self.template
-        if not isinstance(chat, Chat):
-            return Shape(template.markers, request.output_format)
-        thought = template.thought
-        if thought:
-            thought = thought.after(self.tokenizer.decode(prompt[-24:]), chat.continue_final_message)
-        tools = (template.tools.form, chat.offer) if chat.offer else None
-        return Shape(template.markers, request.output_format, tools, thought)
+        if isinstance(request.prompt, Chat):
+            return self.template.shape(request.prompt, request.output_format, prompt)
+        return Shape(self.template.markers, request.output_format)
 
     def _resumed_prompt(self, resume: Resume) -> list[int]:
         resume.check_model(self.fingerprint)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenport_server.text.formats.description import Call
 from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.resume import Resume
-from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import Offer
 
 Role = Literal["system", "user", "assistant", "tool"]

@@ -1,39 +1,42 @@
-"""A chat to the tokens of its prompt."""
+"""A chat to the tokens of its prompt, and the shape of its answer."""
 
 import inspect
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, product
-from typing import Any
-
-from jinja2 import TemplateSyntaxError
+from functools import lru_cache
+from itertools import product
 
 from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.text.formats import response_template
+from tokenport_server.text.formats.description import markup_of
+from tokenport_server.text.formats.history import (
+    ARRANGEMENTS,
+    RESULT_TAGS,
+    Arrangement,
+    Habits,
+    Outline,
+    fitted,
+    outline,
+)
+from tokenport_server.text.formats.learn import learn
+from tokenport_server.text.formats.learn_calls import probe_offer
+from tokenport_server.text.formats.shape import Shape
+from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.markers import Markers
-from tokenport_server.text.reasoning import ThoughtTags
+from tokenport_server.text.rendering import Guard, Renderer
 from tokenport_server.text.request import Chat, Message
 from tokenport_server.text.tokenizer import Tokenizer
-from tokenport_server.text.tools.general import RESULT_TAGS, as_plain_turns
 from tokenport_server.text.tools.offer import Tool
-from tokenport_server.text.tools.table import detect_style
 
 # For a model that has no template. What it renders begins as any text does, with BOS if the tokenizer adds one.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-
-# Turns whose texts are easy to find in what a template makes of them.
-_RULE = Message("system", "Probe0")
-_QUESTION = Message("user", "Probe1")
-_ANSWER = Message("assistant", "Probe2")
-_FOLLOW_UP = Message("user", "Probe3")
+_TAIL_TOKENS = 96  # more than any markup that opens or closes a thought
 
 
 class ChatTemplate:
-    """Templates are untrusted code, so all rendering is left to transformers' sandbox."""
-
     def __init__(self, sources: str | Mapping[str, str], tokenizer: Tokenizer, tool_format: str | None = None) -> None:
         """Of templates by name, as some models have, "tool_use" renders a chat with tools and "default" any other."""
         self.sources = {"default": sources} if isinstance(sources, str) else dict(sources)
@@ -42,33 +45,30 @@ class ChatTemplate:
                 f"The chat templates are named {', '.join(self.sources)}, and none is the default. "
                 "Choose one with --chat-template."
             )
-        source = self.source = self.sources["default"]
-        self._tool_source = self.sources.get("tool_use", source)
+        self.source = self.sources["default"]
         self._tokenizer = tokenizer
-        self._no_tools: list[Any] | None
-        # A template that was made for tools may loop over them without asking, and one for images over the content.
-        for in_parts, no_tools in product((False, True), (None, [])):
-            self._in_parts, self._no_tools = in_parts, no_tools
-            if _QUESTION.text in self._probe(_QUESTION) + self._probe(_RULE, _QUESTION):
-                break
-        else:
-            raise StartupError(
-                "The chat template cannot render a plain user message. Give another with --chat-template."
-            )
-        # Some templates refuse a system message by raising. Others drop it, or all but one, without a word.
-        self._shows_first_system = _RULE.text in self._probe(_RULE, _QUESTION)
-        self._shows_later_system = self._probe(_RULE, _QUESTION, _ANSWER, _RULE, _FOLLOW_UP).count(_RULE.text) > 1
-        self.end_tokens, self.end_strings = self._end_of_turn()
+        self._renderer = Renderer(self.sources, tokenizer)
+        if (response := tokenizer.pretrained.response_template) is not None:
+            response_template.check(response)
+        source = self.source + self.sources.get("tool_use", "")
+        self.markers = Markers.of(tokenizer)
+        self.format, self._habits = learn(self._renderer.probe, self.markers, source, response, tool_format)
 
-        self.tools = detect_style(lambda messages, tools: self._probe(*messages, tools=tools), tool_format)
-        # Markup that we write is inside the messages, and so it is text even where the tokenizer has tokens for it.
-        ours = set() if self.tools.native else {*self.tools.form.markers, *RESULT_TAGS}
-        tokens = Markers.of(tokenizer).tokens
-        if ours & tokens.keys():
-            added = tokenizer.markers.values()
-            tokenizer.pretrained.chat_control_tokens = [text for text in added if text in ours or text in source]
-        self.markers = Markers({text: token for text, token in tokens.items() if text not in ours})
-        self.thought = ThoughtTags.detect(source, self.markers)
+        form = self.tools = self.format
+        markup = "".join([*markup_of(form.thought, form.wrapping, form.calls), *RESULT_TAGS])
+        chosen = tokenizer.pretrained.chat_control_tokens
+        added = tokenizer.markers.values()
+        named = (text for text in added if text in markup or (text in source if chosen is None else text in chosen))
+        self._guard = Guard(tokenizer, {*self.markers.hidden, *named})
+        # A format that the model was not trained on is text to it, even where the tokenizer has tokens for its markup.
+        self._markup_is_text = not (self._habits.lists_tools or self._habits.writes_calls)
+        if self._markup_is_text:
+            self.markers = Markers.of(tokenizer, self.markers.tokens_in([*form.calls.markup(), *RESULT_TAGS]).keys())
+        self.end_tokens, self.end_strings = self._ends()
+        # A checkpoint may list these among its end tokens, though the answer comes after them.
+        self.inner_tokens = frozenset(self.markers.tokens_in([form.thought.close] if form.thought else ()).values())
+        self._keeps_all = lru_cache(256)(self._keeps)
+        self._probe_tools = probe_offer().shown
         options = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         self._reserved = {*options, "self", "messages", "conversations"}
 
@@ -76,99 +76,91 @@ class ChatTemplate:
         """Control tokens that the template writes count as such; those in the messages stay text."""
         if taken := self._reserved & chat.variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)!r}.", "chat.chat_template_kwargs")
-        for messages, tools in self._attempts(chat):
+        thought = self._prefilled_thought(chat)
+        text = self._render(
+            replace(chat, messages=chat.messages[:-1], continue_final_message=False) if thought else chat
+        )
+        try:
+            ids = self._guard.encode(self._before_thought(text) + thought if thought else text)
+        except ValueError as error:
+            raise RequestError(f"The messages cannot be tokenized: {error}", "chat.messages") from error
+        return self._tokenizer.with_bos(ids) if self.source == PLAIN_TEMPLATE else ids
+
+    def shape(self, chat: Chat, form: OutputFormat | None, prompt: list[int]) -> Shape:
+        thought, continuing = self.format.thought, chat.continue_final_message
+        if thought:
+            thought = thought.after(
+                self._tokenizer.decode(prompt if continuing else prompt[-_TAIL_TOKENS:]), continuing
+            )
+        tools = (self.format.calls, chat.offer) if chat.offer else None
+        return Shape(self.markers, form, tools, thought, self.format.wrapping)
+
+    def _render(self, chat: Chat) -> str:
+        """Tries the chat as it is given, then in ever plainer forms, until the template takes and keeps it all."""
+        messages = list(map(self._guard.message, chat.messages))
+        tools = list(map(self._guard.tool, chat.offer.shown if chat.offer else ()))
+        variables = {name: self._guard.value(value) for name, value in chat.variables.items()}
+        has_tools = tools or any(message.calls or message.role == "tool" for message in messages)
+        sketch, continuing = outline(messages), chat.continue_final_message
+        refusal = "it would leave some of them out."
+        for habits, arrange in product(self._habits.fallbacks() if has_tools else [self._habits], ARRANGEMENTS):
+            if not self._keeps_all(sketch, min(len(tools), 2), habits, arrange, continuing):
+                continue
+            turns = arrange(self._fitted(messages, tools, habits))
             try:
-                ids = self._apply(
-                    messages,
-                    tools,
-                    add_generation_prompt=not chat.continue_final_message,
-                    continue_final_message=chat.continue_final_message,
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    **{name: self._keys_as_text(value) for name, value in chat.variables.items()},
+                text = self._renderer.render(
+                    turns,
+                    tools if habits.lists_tools else (),
+                    habits,
+                    add_generation_prompt=not continuing,
+                    continue_final_message=continuing,
+                    **variables,
                 )
             except Exception as error:  # a template can raise anything
                 refusal = str(error).partition("\n")[0]
             else:
-                return self._tokenizer.with_bos(ids) if self.source == PLAIN_TEMPLATE else ids
+                if all(tool.name in text for tool in tools):
+                    return text
         raise RequestError(f"The model's chat template refuses these messages: {refusal}", "chat.messages")
 
-    def _attempts(self, chat: Chat) -> Iterator[tuple[Sequence[Message], Sequence[Tool]]]:
-        """Templates that know tools still fail on some orders of turns, and on some schemas. We then write those."""
-        shown, form = chat.offer.shown if chat.offer else (), self.tools.form
-        options = [self.tools.for_template(chat.messages, shown)]
-        if self.tools.native and (shown or any(message.calls or message.role == "tool" for message in chat.messages)):
-            given = options[0][0]
-            options += (as_plain_turns(given, (), form), shown), (as_plain_turns(given, shown, form), ())
-        return ((messages, tools) for given, tools in options for messages in self._arrangements(given))
+    def _fitted(self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits) -> list[Message]:
+        turns = fitted(messages, tools, self.format.calls, habits)
+        return list(map(self._guard.message, turns)) if self._markup_is_text and turns != messages else turns
 
-    def _arrangements(self, messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
-        """The messages as given, and then in forms that stricter templates accept."""
-        leading = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
-        if self._shows_first_system or not leading:
-            if self._shows_later_system or all(message.role != "system" for message in messages[1:]):
-                yield messages
-            yield _merged([*messages[:leading], *_without_system(messages[leading:])])
-        opening = [Message("user", "")] if messages[0].role == "assistant" else []
-        yield _merged([*opening, *_without_system(messages)])
+    def _keeps(self, sketch: Outline, tools: int, habits: Habits, arrange: Arrangement, continuing: bool) -> bool:
+        """Whether the template shows all that it must of a chat's outline. A refusal is left to the chat itself."""
+        shown = self._probe_tools[:tools]
+        turns = arrange(fitted(sketch.messages, shown, self.format.calls, habits))
+        text = self._renderer.probe(turns, shown * habits.lists_tools, habits, add_generation_prompt=not continuing)
+        return not text or (sketch.is_kept_in(text) and all(tool.name in text for tool in shown))
 
-    def _end_of_turn(self) -> tuple[tuple[int, ...], tuple[str, ...]]:
-        """What follows an answer: a token, or else a line of plain text such as the next speaker's name."""
-        for turns in ((_QUESTION, _ANSWER), (_QUESTION, _ANSWER, _FOLLOW_UP)):
-            closing = self._probe(*turns).partition(_ANSWER.text)[2].partition(_FOLLOW_UP.text)[0]
-            if line := re.match(r"\s*\S.*", closing):
-                markers = self._tokenizer.markers
-                tokens = [token for token, text in markers.items() if closing.lstrip().startswith(text)]
-                if tokens:
-                    return (max(tokens, key=lambda token: len(markers[token])),), ()
-                return (), (line[0].rstrip(),)
-        return (), ()
-
-    def _probe(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
-        """The rendered text, or nothing if the template refuses."""
-        try:
-            return self._apply(messages, tools, tokenize=False)
-        except TemplateSyntaxError as error:
-            raise StartupError(f"Line {error.lineno} of the chat template is not valid: {error.message}") from error
-        except Exception:
+    def _prefilled_thought(self, chat: Chat) -> str:
+        """A final turn that holds only a thought, or begins with its markup, as the model would have written it."""
+        thought, last = self.format.thought, chat.messages[-1]
+        if not (thought and chat.continue_final_message and len(chat.messages) > 1) or last.calls:
             return ""
+        opening, close = thought.open.strip(), thought.close.strip()
+        if last.role == "assistant" and last.text.lstrip().startswith(opening):
+            inside, closed, answer = last.text.lstrip().removeprefix(opening).partition(close)
+            return opening + self._guard.value(inside) + closed + self._guard.value(answer)
+        return thought.open.lstrip() + self._guard.value(last.reasoning) if last.reasoning and not last.text else ""
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], /, **options: Any) -> Any:
-        return self._tokenizer.pretrained.apply_chat_template(
-            [self._turn(message) for message in messages],
-            tools=[self._keys_as_text(tool.definition) for tool in tools] or self._no_tools,
-            chat_template=self._tool_source if tools else self.source,
-            **options,
-        )
+    def _before_thought(self, prompt: str) -> str:
+        """A generation prompt, less the thought that it may have opened or closed."""
+        thought = self.format.thought
+        assert thought is not None
+        for markup in (thought.open,) if thought.ends_message else (thought.close, thought.open):
+            if prompt.rstrip().endswith(markup.strip()):
+                prompt = prompt.rstrip().removesuffix(markup.strip())
+        return prompt.rstrip() + lead if (lead := thought.open.partition(thought.open.strip())[0]) else prompt
 
-    def _turn(self, message: Message) -> dict[str, Any]:
-        functions = [{"name": call.name, "arguments": self._keys_as_text(call.arguments)} for call in message.calls]
-        calls = [{"id": c.id, "type": "function", "function": f} for c, f in zip(message.calls, functions, strict=True)]
-        return {  # transformers leaves out the keys whose value is None
-            "role": message.role,
-            "content": [{"type": "text", "text": message.text}] if self._in_parts else message.text,
-            "name": message.name or None,
-            "reasoning_content": message.reasoning or None,
-            "tool_calls": calls or None,
-            "tool_call_id": message.call_id or None,
-        }
-
-    def _keys_as_text(self, value: Any) -> Any:
-        """transformers keeps control tokens out of values only."""
-        if isinstance(value, dict):
-            return {self._tokenizer.as_text(key): self._keys_as_text(inner) for key, inner in value.items()}
-        return list(map(self._keys_as_text, value)) if isinstance(value, list) else value
-
-
-def _without_system(messages: Sequence[Message]) -> list[Message]:
-    return [replace(message, role="user") if message.role == "system" else message for message in messages]
-
-
-def _merged(messages: Sequence[Message]) -> list[Message]:
-    merged: list[Message] = []
-    for role, group in groupby(messages, key=lambda message: message.role):
-        run = list(group)
-        calls = tuple(call for message in run for call in message.calls)
-        text = "\n\n".join(message.text for message in run if message.text or not message.calls)
-        merged += run if role == "tool" else [replace(run[-1], text=text, calls=calls)]
-    return merged
+    def _ends(self) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        """An end is a token, or else a line of plain text such as the next speaker's name."""
+        added = self._tokenizer.markers
+        tokens, strings = [], []
+        for end in self.format.ends:
+            if starts := [token for token, text in added.items() if end.lstrip().startswith(text)]:
+                tokens.append(max(starts, key=lambda token: len(added[token])))
+            else:
+                strings.append(end)
+        return tuple(dict.fromkeys(tokens)), tuple(strings)

@@ -499,7 +499,7 @@ class UnloadModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization", "parent")
+    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization", "parent", "tool_format")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +512,7 @@ class Model(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    TOOL_FORMAT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ModelKind
     context_length: int
@@ -524,7 +525,8 @@ class Model(_message.Message):
     state: ModelState
     quantization: str
     parent: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ..., parent: _Optional[str] = ...) -> None: ...
+    tool_format: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ..., parent: _Optional[str] = ..., tool_format: _Optional[str] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
     __slots__ = ("vocab_size", "bos_token", "eos_token", "pad_token", "chat_template")

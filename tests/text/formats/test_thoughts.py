@@ -4,23 +4,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.text.formats.calls import TOOLS
 from tests.text.matching import AS_TEXT, AS_TOKENS, decode, encode, satisfies
-from tests.text.tools.calls import TOOLS
+from tokenport_server.text.formats import hints
+from tokenport_server.text.formats.description import Call, Thought
+from tokenport_server.text.formats.parser import TurnParser
+from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.grammar import OutputFormat, build_grammar
-from tokenport_server.text.reasoning import ThoughtSplitter, ThoughtTags
-from tokenport_server.text.tools.format import Call
-from tokenport_server.text.tools.hermes import HERMES
 from tokenport_server.text.tools.offer import read_offer
 
-TAGS = ThoughtTags.detect("</think>", AS_TEXT)
+HERMES = hints.NAMED["hermes"]
+TAGS = Thought("<think>", "</think>")
 OPENED = replace(TAGS, opened=True)
 each_spelling = pytest.mark.parametrize("markers", [AS_TOKENS, AS_TEXT], ids=["tokens", "text"])
 
 
 def split(pieces, tags, markers):
-    splitter = ThoughtSplitter(tags, markers)
-    parts = [*map(splitter.feed, pieces), splitter.finish()]
-    return "".join(thought for thought, _ in parts), "".join(answer for _, answer in parts)
+    parser = TurnParser(Shape(markers, thought=tags))
+    answer = "".join(map(parser.feed, pieces)) + parser.finish("", cut=False)
+    return parser.take()[0], answer
 
 
 @each_spelling
@@ -31,6 +33,7 @@ def split(pieces, tags, markers):
         (TAGS, "<think>\n\n</think>\n\nYes.", ("", "Yes.")),
         (TAGS, " Yes <b>", ("", " Yes <b>")),
         (TAGS, "<think>Hm </th", ("Hm </th", "")),
+        (TAGS, "</think>Yes.", ("", "Yes.")),
         (OPENED, "Hm.</think>Yes.", ("Hm.", "Yes.")),
     ],
 )
@@ -58,7 +61,7 @@ def test_the_prompt_decides_whether_a_thought_is_open_or_past():
     assert TAGS.after("assistant\n<think>\n", continuing=False) == OPENED
     assert TAGS.after("<think>\n\n</think>\n\n", continuing=False) is None
     assert TAGS.after("The answer is", continuing=True) is None
-    assert ThoughtTags.detect("{{ messages }}", AS_TEXT) is None
+    assert [hints.thought(source, AS_TEXT) for source in ("{{ messages }}", "</think>")] == [None, TAGS]
 
 
 @each_spelling

@@ -8,10 +8,10 @@ import regex
 
 from tests.text.matching import AS_TEXT, satisfies
 from tokenport_server.errors import RequestError
+from tokenport_server.text.formats.hints import NAMED as FORMATS
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 from tokenport_server.text.tools.input_pattern import lark_pattern
 from tokenport_server.text.tools.offer import ToolText, read_offer
-from tokenport_server.text.tools.table import FORMATS
 
 EDITS = r"""
 // Lines to add to files, or to take out of them.

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.text.formats.calls import TOOLS, TRIP, parse
 from tests.text.matching import AS_TEXT, AS_TOKENS, MARKERS, decode, encode, satisfies, tool, wander
-from tests.text.tools.calls import TOOLS, TRIP, parse
 from tokenport_server.errors import RequestError
+from tokenport_server.text.formats.description import Call
+from tokenport_server.text.formats.hints import NAMED as FORMATS
 from tokenport_server.text.grammar import OutputFormat, build_grammar
-from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import ToolText, read_offer
-from tokenport_server.text.tools.table import FORMATS
 
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 each_spelling = pytest.mark.parametrize("markers", [AS_TOKENS, AS_TEXT], ids=["tokens", "text"])
@@ -31,7 +31,7 @@ def grammar_for(form, markers, *choice, answer=None, **options):
 def test_whatever_the_grammar_allows_parses_to_valid_calls(form, markers, choice):
     offer, random, whole = read_offer(TOOLS, choice), Random(1), 0
     written = form.write([PLAN])
-    start = encode(written[: written.index('{"city' if form.bare_key else "plan")], markers)
+    start = encode(written[: written.index('{"city' if form.between is None else "plan")], markers)
     for _ in range(12):
         tokens, ended = wander(grammar_for(form, markers, choice), random, start if choice == "auto" else ())
         text, calls, called = parse(form, offer, markers, decode(tokens), cut=not ended)
@@ -74,7 +74,7 @@ def test_a_call_cut_anywhere_gives_a_prefix_and_no_markup(form, markers):
         assert text == ""
         assert all(arguments.startswith(part) for _, part in calls)
         lengths.update(len(part) for _, part in calls)
-    assert len(lengths) > 40, "arguments stream"
+    assert len(lengths) > len(TRIP["city"]) + len(TRIP), "each key streams, and each character of a string"
 
 
 @each_format
@@ -97,7 +97,7 @@ def test_the_choice_decides_what_is_allowed(form, markers):
     assert [allows(text, "auto") for text in ("Hello", "", plan, ping)] == [True] * 4
     assert [allows(text, "required") for text in ("Hello", "", plan, ping)] == [False, False, True, True]
     assert [allows(text, "named", "ping") for text in ("Hello", plan, ping)] == [False, False, True]
-    assert [allows(text, "none") for text in ("Hello", form.opening[0])] == [True, False]
+    assert [allows(text, "none") for text in ("Hello", form.openings[0])] == [True, form.between is None]
     assert allows(form.write([PLAN, PING]), "auto") == (form.between is not None)
     assert not allows(form.write([PLAN, PING]), "auto", parallel=False)
     for wrong in (TRIP | {"days": 10}, TRIP | {"unit": "k"}, TRIP | {"extra": 1}, {"city": "Oslo"}):

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from tests.text.formats.calls import TOOLS, TRIP, parse
 from tests.text.matching import AS_TEXT, decode, encode, satisfies, tool
-from tests.text.tools.calls import TOOLS, TRIP, parse
+from tokenport_server.text.formats.description import Call
+from tokenport_server.text.formats.hints import NAMED as FORMATS
 from tokenport_server.text.grammar import OutputFormat, build_grammar
-from tokenport_server.text.tools.format import Call
 from tokenport_server.text.tools.offer import ToolText, read_offer
-from tokenport_server.text.tools.table import FORMATS
 
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 INT = {"type": "integer"}

@@ -1,8 +1,10 @@
 """Tools to offer, and a parser's whole result."""
 
 from tests.text.matching import tool
+from tokenport_server.text.formats.parser import TurnParser
+from tokenport_server.text.formats.shape import Shape
+from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.tools.offer import ToolText
-from tokenport_server.text.tools.parser import CallParser
 
 PLACE = {
     "type": "object",
@@ -32,13 +34,13 @@ TRIP = {"city": 'Zü "}\\ \n<b>', "days": 3, "unit": "c", "sunny": True, "note":
 
 def parse(form, offer, markers, pieces, cut=False, formed=False):
     """The text, each call's name and arguments, and whether the calls are whole."""
-    parser, text, calls = CallParser(form, offer, markers, formed), "", []
+    parser = TurnParser(Shape(markers, OutputFormat("regex", (".*",)) if formed else None, (form, offer)))
+    text, calls = "", []
     for piece in pieces:
-        more, parts = parser.feed(piece)
-        text += more
-        for part in parts:
+        text += parser.feed(piece)
+        for part in parser.take()[1]:
             if part.name:
                 calls.append([part.name, ""])
             assert part.index == len(calls) - 1
             calls[-1][1] += part.arguments
-    return text + parser.finish(cut), calls, parser.called
+    return text + parser.finish("", cut), calls, parser.called
