@@ -45,6 +45,11 @@ _running_flags = section(
         default=True,
         help="Guess the next tokens where an answer repeats earlier text, and check them all in one step.",
     ),
+    option(
+        "--repeatable",
+        is_flag=True,
+        help="Make seeded answers the same under any load on a GPU, at a cost in speed. On a CPU they already are.",
+    ),
     option("--threads", type=COUNT, help="CPU threads for the model.", show_default="one for each core"),
     option(
         "--runner",

@@ -40,3 +40,10 @@ class RequestError(Exception):
 
 def one_line(error: Exception) -> str:
     return (" ".join(str(error).split())[:300].rstrip(".") or type(error).__name__) + "."
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's is known by its name, so that the engine need not import torch. Only CUDA's allocator raises it."""
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    signs = ("DefaultCPUAllocator", "out of memory", "Cannot allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return named or any(sign in str(error) for sign in signs)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import StartupError, one_line
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SMALL_MODEL = 1_000_000_000  # parameters
@@ -15,6 +15,8 @@ _CGROUP = Path("/sys/fs/cgroup")  # a container's limits, in version 2's files o
 
 
 def choose_device(name: str | None) -> torch.device:
+    if name is None or name.startswith("cuda"):
+        _check_driver()
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     kind, colon, index = name.partition(":")
@@ -24,6 +26,20 @@ def choose_device(name: str | None) -> torch.device:
     if int(index or 0) >= present:
         raise StartupError(f"There is no device {name}: torch sees {present} of that kind. Choose another --device.")
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+def _check_driver() -> None:
+    """torch counts GPUs through the driver's management library, which answers even where CUDA cannot start."""
+    if not torch.cuda.device_count() or torch.cuda.is_available():
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise StartupError(
+            f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it. Install a driver for CUDA "
+            f"{torch.version.cuda} or a torch that is built for this driver, or give --device cpu. "
+            f"The cause: {one_line(error)}"
+        ) from error
 
 
 def choose_dtype(
@@ -95,13 +111,6 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        sign in str(error) for sign in ("DefaultCPUAllocator", "out of memory", "Cannot allocate memory")
-    )
 
 
 def format_bytes(count: int) -> str:

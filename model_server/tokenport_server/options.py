@@ -22,6 +22,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     max_sequences: int | None = None  # in one step
     step_tokens: int | None = None  # one step's token budget
     speculation: bool = True
+    repeatable: bool = False  # on a GPU too, a row gets the same bits in any batch
     threads: int | None = None
     step_timeout: float = 60.0  # the most seconds for one step
     tensor_parallel: int = 1  # ranks

@@ -4,6 +4,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 from tokenport_server import hardware
+from tokenport_server.errors import StartupError
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SMALL, LARGE = 10**8, 8 * 10**9  # parameters
@@ -80,3 +81,15 @@ def test_a_gpus_dtype(monkeypatch, saved, parameters, capability, chosen):
     monkeypatch.setattr(hardware, "free_memory", lambda device: 80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert hardware.choose_dtype(None, CUDA, saved, parameters, fused=True) == chosen
+
+
+@pytest.mark.parametrize("name", [None, "cuda", "cuda:0"])
+def test_a_driver_that_is_too_old_stops_the_start_unless_the_cpu_is_asked_for(monkeypatch, name):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    for function, answer in {"device_count": lambda: 1, "is_available": lambda: False, "init": init}.items():
+        monkeypatch.setattr(torch.cuda, function, answer)
+    with pytest.raises(StartupError, match=r"Install a driver .* --device cpu.* too old"):
+        hardware.choose_device(name)
+    assert hardware.choose_device("cpu") == CPU

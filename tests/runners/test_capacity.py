@@ -9,8 +9,10 @@ GIB = 2**30
 TOKEN = 2**17  # Llama 3 8B's bytes of KV: 8,192 tokens take 1 GiB
 
 
-def plan(context, free, gpu=False, **options):
-    return plan_capacity(EngineOptions(path="", **options), context, TOKEN, free, gpu=gpu)
+def plan(context, free, gpu=False, sequence_bytes=0, **options):
+    return plan_capacity(
+        EngineOptions(path="", **options), context, TOKEN, free, gpu=gpu, sequence_bytes=sequence_bytes
+    )
 
 
 def test_a_cpu_gets_one_context(caplog):
@@ -45,3 +47,20 @@ def test_a_cache_of_no_blocks_is_refused():
 def test_a_cache_that_finds_no_room_is_a_shortage_of_memory(options):
     with pytest.raises(MemoryShortage):
         plan(1024, TOKEN, **options)
+
+
+STATE = 72 * 2**20  # of a sequence of Qwen3-Next
+
+
+def test_what_sequences_hold_is_not_given_to_the_cache():
+    capacity = plan(8192, 78 * GIB, gpu=True, sequence_bytes=STATE)
+    assert (capacity.sequences, capacity.blocks) == (256, 54 * 256)  # they take 18 GiB
+
+
+def test_fewer_sequences_run_where_their_states_would_crowd_the_cache_out():
+    assert plan(8192, 9 * GIB, gpu=True, sequence_bytes=STATE).sequences == 32
+
+
+def test_sequences_that_were_asked_for_and_do_not_fit_are_refused():
+    with pytest.raises(MemoryShortage, match="Lower --max-sequences"):
+        plan(8192, 9 * GIB, gpu=True, sequence_bytes=STATE, max_sequences=256)

@@ -12,8 +12,11 @@ from tokenport_server.engine.drafts import Drafter
 from tokenport_server.engine.jobs import Jobs
 from tokenport_server.engine.scheduler import Scheduler
 from tokenport_server.engine.step import Chunk, DraftingRunner, Outcome, OverlappingRunner, Runner
+from tokenport_server.errors import is_out_of_memory
 
 logger = logging.getLogger(__name__)
+
+_MEMORY_ADVICE = "Lower the server's --step-tokens or --kv-cache-size."
 
 
 class LockStep:
@@ -23,6 +26,7 @@ class LockStep:
         self._runner, self._scheduler, self._jobs, self._drafter = runner, scheduler, jobs, drafter
         self._masking = ThreadPoolExecutor(1, "masks")
         self.steps = self.drafted_tokens = self.accepted_tokens = 0
+        self._warned_of_memory = False
 
     def step(self) -> None:
         if chunks := self._plan():
@@ -80,12 +84,20 @@ class LockStep:
 
     def _blame(self, chunks: list[Chunk], error: Exception) -> bool:
         """Fail the request of a step that raised, if nothing else can be the cause."""
+        self._warn_of_memory(error)
         if len(chunks) > 1 or chunks[0].draft:
             return False
         if job := self._scheduler.running.get(chunks[0].sequence):
             logger.error("The model failed on a request", exc_info=error)
-            self._jobs.fail(job, "The model failed on this request.")
+            short = is_out_of_memory(error)
+            cause = f"ran out of memory on this request. {_MEMORY_ADVICE}" if short else "failed on this request."
+            self._jobs.fail(job, f"The model {cause}")
         return True
+
+    def _warn_of_memory(self, error: Exception) -> None:
+        if is_out_of_memory(error) and not self._warned_of_memory:
+            self._warned_of_memory = True
+            logger.warning(f"A step ran out of memory. Such steps are run in parts, which is slow. {_MEMORY_ADVICE}")
 
     def _run_halves(self, chunks: list[Chunk]) -> None:
         """Halve a step until the chunk at fault is alone. This also gets a step past a lack of memory.
@@ -138,14 +150,16 @@ class Overlapped(LockStep):
     def _begin(self, chunks: list[Chunk]) -> bool:
         try:
             self._runner.forward(chunks)
-        except Exception:  # it is met again, and reported, when the chunk at fault runs alone
+        except Exception as error:  # it is met again, and reported, when the chunk at fault runs alone
+            self._warn_of_memory(error)
             return False
         return True
 
     def _start_sampling(self, chunks: list[Chunk]) -> bool:
         try:
             self._in_flight = chunks, self._runner.start_sampling(self._masks(chunks))
-        except Exception:
+        except Exception as error:
+            self._warn_of_memory(error)
             return False
         return True
 

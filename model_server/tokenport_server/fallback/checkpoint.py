@@ -22,10 +22,10 @@ from transformers import (
 )
 
 from tokenport_server.decoder.families.table import WRAPPERS
-from tokenport_server.errors import MemoryShortage, StartupError, one_line
+from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.filling import empty_model, fill
 from tokenport_server.fallback.quantized.placing import PackedFiles, round_layers, spread, weight_bytes
-from tokenport_server.hardware import format_bytes, free_memory, is_out_of_memory, total_memory
+from tokenport_server.hardware import format_bytes, free_memory, total_memory
 from tokenport_server.options import RunnerName
 from tokenport_server.weights.quantized import mxfp4
 from tokenport_server.weights.quantized.bitsandbytes import configure, keep_odd_layers_plain

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokenport_server.errors import StartupError, one_line
+from tokenport_server.errors import StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.fallback.quantized.linear import QuantizedLinear
 from tokenport_server.files.locating import ADAPTER_WEIGHTS
 from tokenport_server.files.peft_adapter import adapter_settings
 from tokenport_server.files.wrapper_names import WrapperNames
-from tokenport_server.hardware import choose_device, free_memory, is_out_of_memory
+from tokenport_server.hardware import choose_device, free_memory
 from tokenport_server.options import EngineOptions
 from tokenport_server.weights.lora import another_base, read_tensors
 from tokenport_server.weights.source import Source

@@ -20,10 +20,28 @@ def choose_context(asked: int | None, max_positions: int | None) -> int:
     return asked or max_positions or _DEFAULT_CONTEXT
 
 
-def plan_capacity(options: EngineOptions, context: int, token_bytes: int, free_bytes: int, *, gpu: bool) -> Capacity:
-    """`free_bytes` is what the weights have left, and `gpu` says that it is a card's own memory."""
-    sequences = options.max_sequences or (256 if gpu else 64)
+def logit_bytes(vocab_size: int) -> int:
+    """What a sequence takes in a step: its logits as the head gives them, widened, scored and filtered."""
+    return 4 * 4 * vocab_size
+
+
+def plan_capacity(
+    options: EngineOptions, context: int, token_bytes: int, free_bytes: int, *, gpu: bool, sequence_bytes: int = 0
+) -> Capacity:
+    """`free_bytes` is what the weights have left, and `gpu` says that it is a card's own memory.
+
+    `sequence_bytes` is what a running sequence holds beside its keys and values.
+    """
     rows = options.step_tokens or (256 if not gpu else 8192 if free_bytes >= 16 * _GIB else 2048)
+    # Where there are no keys and values, the sequences may take the cache's share too.
+    room = free_bytes // (4 if token_bytes else 2) // max(sequence_bytes, 1)
+    sequences = min(options.max_sequences or max(min(256 if gpu else 64, room), 1), rows)
+    if (held := sequences * sequence_bytes) > free_bytes:
+        raise MemoryShortage(
+            f"Too little memory: {sequences:,} sequences take {format_bytes(held)} beside the KV cache, and the "
+            f"weights leave {format_bytes(free_bytes)} free. Lower --max-sequences, or free some."
+        )
+    free_bytes -= held
     context_blocks = -(-context // BLOCK_SIZE)
     block_bytes = token_bytes * BLOCK_SIZE
 
@@ -33,11 +51,11 @@ def plan_capacity(options: EngineOptions, context: int, token_bytes: int, free_b
         if options.kv_cache_bytes > free_bytes:
             raise MemoryShortage(
                 f"Too little memory: --kv-cache-size is {format_bytes(options.kv_cache_bytes)}, "
-                f"and the weights leave {format_bytes(free_bytes)} free. Lower it, or free some."
+                f"and the weights and sequences leave {format_bytes(free_bytes)} free. Lower it, or free some."
             )
         blocks = options.kv_cache_bytes // block_bytes
     elif gpu:
-        for_steps = min(max(free_bytes // 10, 3 * _GIB), free_bytes // 2)  # activations, logits and graphs
+        for_steps = min(max(free_bytes // 10, 3 * _GIB), free_bytes // 2)  # activations and graphs
         blocks = min((free_bytes - for_steps) // block_bytes, sequences * context_blocks)
     else:
         blocks = min(free_bytes // 4 // block_bytes, context_blocks)
@@ -53,4 +71,4 @@ def plan_capacity(options: EngineOptions, context: int, token_bytes: int, free_b
             f"{format_bytes(blocks * block_bytes)} holds. --kv-cache-size sets its size."
         )
         context = blocks * BLOCK_SIZE
-    return Capacity(blocks=blocks, context_length=context, sequences=min(sequences, rows), rows=rows)
+    return Capacity(blocks=blocks, context_length=context, sequences=sequences, rows=rows)

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from tokenport_server.engine.encoding import EncodingEngine, Input
-from tokenport_server.errors import MemoryShortage, StartupError, one_line
+from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.embedding_model import Encoder
 from tokenport_server.files.recipe import Recipe
-from tokenport_server.hardware import choose_device, count_threads, dtype_name, is_out_of_memory
+from tokenport_server.hardware import choose_device, count_threads, dtype_name
 from tokenport_server.options import EngineInfo, EngineOptions
 from tokenport_server.startup.capacity import choose_context
 

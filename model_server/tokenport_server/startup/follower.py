@@ -24,8 +24,7 @@ def _listen(pipe: IO[bytes], inbox: "SimpleQueue[bytes]") -> None:
 def _follow(inbox: "SimpleQueue[bytes]") -> None:
     import torch
 
-    from tokenport_server.errors import MemoryShortage, StartupError, one_line
-    from tokenport_server.hardware import is_out_of_memory
+    from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
     from tokenport_server.startup.link import Link
     from tokenport_server.startup.loading import open_checkpoint
     from tokenport_server.startup.parallel import Rank

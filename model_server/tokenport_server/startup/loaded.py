@@ -39,9 +39,13 @@ class Loaded:
 
 
 def make_decoder(
-    decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
+    decoder: Decoder,
+    reader: Reader,
+    threads: int,
+    reduce: Callable[[torch.Tensor], None] | None = None,
+    repeatable: bool = False,
 ) -> tuple[PagedModel, SetAdapter]:
-    form, orders = make_form(decoder, reader, threads, reduce), reader.orders
+    form, orders = make_form(decoder, reader, threads, reduce, repeatable), reader.orders
 
     def set_adapter(slot: int, terms: Mapping[str, LowRank]) -> None:
         form.set_adapter(slot, join_terms(decoder, renamed(terms), orders))
@@ -49,7 +53,9 @@ def make_decoder(
     return form, set_adapter
 
 
-def make_form(decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[torch.Tensor], None] | None) -> Any:
+def make_form(
+    decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[torch.Tensor], None] | None, repeatable: bool
+) -> Any:
     """The one for the reader's device. Each is imported late, since each brings a compiler of its own."""
     if reader.device.type == "cpu":
         from tokenport_server.decoder.cpu import CpuDecoder
@@ -59,4 +65,4 @@ def make_form(decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[
     from tokenport_server.kernels.select import select_kernels
     from tokenport_server.runners.graphs import with_graphs
 
-    return with_graphs(DeviceDecoder(decoder, reader, select_kernels(reader.device), reduce))
+    return with_graphs(DeviceDecoder(decoder, reader, select_kernels(reader.device, repeatable), reduce))

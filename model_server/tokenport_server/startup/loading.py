@@ -12,14 +12,14 @@ import torch
 from tokenport_server.decoder.description import Decoder
 from tokenport_server.decoder.families.table import FAMILIES
 from tokenport_server.decoder.reader import Reader
-from tokenport_server.errors import StartupError, one_line
+from tokenport_server.errors import StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.attention_swap import PagedAdapter, can_page
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
 from tokenport_server.fallback.own_cache import Continuation, OwnCacheModel
 from tokenport_server.fallback.peft_checkpoint import PeftCheckpoint
 from tokenport_server.files.locating import is_gguf
-from tokenport_server.hardware import choose_dtype, dtype_name, is_out_of_memory
+from tokenport_server.hardware import choose_dtype, dtype_name
 from tokenport_server.kernels.select import select_kernels
 from tokenport_server.options import EngineOptions, RunnerName
 from tokenport_server.runners.adapters import SetAdapter
@@ -75,6 +75,8 @@ class Loader:
             except StartupError:
                 raise
             except Exception as error:  # a kernel that does not compile here may raise anything
+                if is_out_of_memory(error):  # a slower runner takes no less
+                    raise
                 _log.warning(
                     f"This model cannot run on the {runner} runner, so it takes a slower one: {one_line(error)}"
                 )
@@ -107,7 +109,7 @@ class Loader:
 
     def _fused(self) -> Loaded:
         checkpoint, device, dtype = self._checkpoint, self._device, self._dtype(fused=True)
-        sharded = self._options.tensor_parallel > 1
+        sharded, repeatable = self._options.tensor_parallel > 1, self._options.repeatable
         if device.type == "cpu" or not sharded:
             checkpoint.check_room(device, dtype, fused=True)
         plan = plan_decoder(checkpoint, self._context, device, dtype)
@@ -117,11 +119,11 @@ class Loader:
             model.end_trial()
             first_logits(model, plan.whole.vocab)
             return self._loaded("fused", model, model.set_adapter, dtype, plan.whole.vocab)
-        trial, _ = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads)
+        trial, _ = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)
         reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(trial)
         del trial
         reader = Reader(plan.source, device, dtype, checkpoint.quantization)
-        decoder, set_adapter = make_decoder(plan.whole, reader, self._threads)
+        decoder, set_adapter = make_decoder(plan.whole, reader, self._threads, None, repeatable)
         first_logits(decoder, plan.whole.vocab)
         return self._loaded("fused", decoder, set_adapter, dtype, plan.whole.vocab, plan.whole)
 

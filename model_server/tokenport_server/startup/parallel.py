@@ -43,6 +43,7 @@ class Orders:
     device: torch.device
     dtype: torch.dtype
     threads: int
+    repeatable: bool
 
 
 class Rank:
@@ -52,9 +53,11 @@ class Rank:
         device, dtype, threads = orders.device, orders.dtype, orders.threads
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self._running, _ = make_decoder(orders.trial, Reader(source, device, dtype), threads, link.reduce)
+        self._running, _ = make_decoder(
+            orders.trial, Reader(source, device, dtype), threads, link.reduce, orders.repeatable
+        )
         reader = Reader(source, device, dtype, quantization)
-        self.whole, self.set_adapter = make_decoder(orders.whole, reader, threads, link.reduce)
+        self.whole, self.set_adapter = make_decoder(orders.whole, reader, threads, link.reduce, orders.repeatable)
 
     def end_trial(self) -> None:
         self._running = self.whole
@@ -72,7 +75,13 @@ def start_ranks(
     ranks = options.tensor_parallel
     orders = [
         Orders(
-            rank, shard(plan.trial, rank, ranks), shard(plan.whole, rank, ranks), place, dtype, threads // ranks or 1
+            rank,
+            shard(plan.trial, rank, ranks),
+            shard(plan.whole, rank, ranks),
+            place,
+            dtype,
+            threads // ranks or 1,
+            options.repeatable,
         )
         for rank, place in enumerate(_devices(device, ranks))
     ]

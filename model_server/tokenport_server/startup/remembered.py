@@ -34,7 +34,7 @@ _LONGEST_HEADER = 10**8  # that safetensors reads
 _LIBRARIES = ("torch", "transformers", "safetensors", "numba", "llvmlite")
 # With any other option set, a model is not read as `_rebuild` reads it, or is not run on the fused decoder.
 _PLAIN_OPTIONS = {
-    *("path", "device", "dtype", "quantize", "runner", "engine", "remember_check"),
+    *("path", "device", "dtype", "quantize", "runner", "engine", "remember_check", "repeatable"),
     *("context_length", "kv_cache_bytes", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation"),
 }
 

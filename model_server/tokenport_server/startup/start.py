@@ -1,7 +1,9 @@
 """From an operator's options to a runner that is ready for its first step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,16 +13,18 @@ from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.step import Runner
-from tokenport_server.errors import MemoryShortage, StartupError, one_line
+from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
-from tokenport_server.hardware import choose_device, count_threads, free_memory, is_out_of_memory
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.hardware import choose_device, count_threads, free_memory
+from tokenport_server.kernels import reference
+from tokenport_server.kernels.select import select_kernels
+from tokenport_server.options import EngineInfo, EngineOptions, RunnerName
 from tokenport_server.runners.adapters import Adapters
 from tokenport_server.runners.paged import FeedingRunner, PagedRunner
 from tokenport_server.runners.per_sequence import PerSequenceRunner
 from tokenport_server.runners.sampler import Sampler
 from tokenport_server.runners.step_costs import step_costs
-from tokenport_server.startup.capacity import choose_context, plan_capacity
+from tokenport_server.startup.capacity import choose_context, logit_bytes, plan_capacity
 from tokenport_server.startup.loaded import Loaded
 from tokenport_server.startup.remembered import recall, remember
 from tokenport_server.startup.warm_up import warm_up
@@ -47,20 +51,15 @@ def start_runner(
 ) -> Started:
     """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
-    try:
+    stage = partial(_explained, device, "" if lent else f" in {options.path}")
+    with stage("for the weights. Free some, give --quantize or --tensor-parallel, or serve a smaller model."):
         loaded = _load(options, device, lent)
-        model, facts = loaded.model, loaded.facts
+    model, facts = loaded.model, loaded.facts
+    if options.repeatable:
+        _check_repeatable(options, device, facts.runner)
+    with stage("for the KV cache and a step's buffers. Lower --kv-cache-size or --max-sequences, or free some."):
         capacity, adapters = _prepare(options, device, loaded)
         token_bytes = model.kv_bytes_per_token
-    except StartupError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise MemoryShortage(
-                f"Too little memory on {device}. Free some, lower --kv-cache-size, or serve a smaller model."
-            ) from error
-        place = "" if lent else f" in {options.path}"
-        raise StartupError(f"The model{place} does not run: {one_line(error)}") from error
 
     info = EngineInfo(
         device=str(device),
@@ -86,8 +85,34 @@ def start_runner(
     costs = step_costs(facts.runner, device) if options.speculation else ()
     runner = kind(model, sampler, adapters.slots, costs)
     if device.type == "cuda":
-        warm_up(runner, capacity)
+        with stage("for the largest step. Lower --step-tokens, --max-sequences or --kv-cache-size."):
+            warm_up(runner, capacity)
     return Started(runner, info, capacity, True, adapters)
+
+
+@contextmanager
+def _explained(device: torch.device, place: str, shortage: str) -> Iterator[None]:
+    """Turn any failure into a StartupError. `shortage` says what the memory was for, and which settings free it."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryShortage(f"Too little memory on {device} {shortage}") from error
+        raise StartupError(f"The model{place} does not run: {one_line(error)}") from error
+
+
+def _check_repeatable(options: EngineOptions, device: torch.device, runner: RunnerName) -> None:
+    if runner != "fused":
+        obstacle = f"this model runs on the {runner} runner"
+    elif device.type != "cpu" and select_kernels(device, True) is reference:
+        obstacle = f"Triton's kernels do not run on {device}"
+    elif options.tensor_parallel > 2:
+        obstacle = "more than two ranks add up their parts in an order that depends on the batch"
+    else:
+        return
+    raise StartupError(f"Answers cannot be made repeatable: {obstacle}. Leave out --repeatable.")
 
 
 def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None") -> Loaded:
@@ -114,7 +139,9 @@ def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tu
     if options.adapter:
         adapters.keep_to(options.adapter, applied=facts.adapter_applied)
     context = choose_context(options.context_length, facts.max_positions)
-    capacity = plan_capacity(options, context, model.kv_bytes_per_token, free_memory(device), gpu=device.type == "cuda")
+    sequence_bytes = logit_bytes(facts.vocab_size)
+    token_bytes, gpu = model.kv_bytes_per_token, device.type == "cuda"
+    capacity = plan_capacity(options, context, token_bytes, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes)
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)
     return capacity, adapters

@@ -1,7 +1,7 @@
 """Steps that nobody asked for, so that a GPU has compiled and loaded its kernels before the first request."""
 
 from tokenport_server.decoder.contract import Capacity
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import blocks_for
 from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Runner
@@ -13,10 +13,18 @@ _SAMPLINGS = (Sampling(temperature=0), Sampling(), Sampling(top_k=40, top_p=0.9,
 def warm_up(runner: Runner, capacity: Capacity) -> None:
     """It leaves keys and values in the first blocks, which the scheduler still counts as empty."""
     for length in _LENGTHS:
-        tokens = [0] * min(length, capacity.rows, capacity.context_length)
         for sampling in _SAMPLINGS:
-            request = TokenRequest(prompt=tokens, max_tokens=1, sampling=sampling, choices={0: []}, logprobs=1)
-            sequence = Sequence(-1, request, 0, tokens, blocks=list(range(-(-len(tokens) // BLOCK_SIZE))))
-            runner.forward([Chunk(sequence, 0, len(tokens), 1)])
-            runner.sample({})
-            runner.release(sequence)
+            _step(runner, capacity, 1, length, sampling)
+    # The largest step, so that a lack of memory for it stops the start and not a request.
+    _step(runner, capacity, capacity.sequences, capacity.rows // capacity.sequences, _SAMPLINGS[-1])
+
+
+def _step(runner: Runner, capacity: Capacity, count: int, length: int, sampling: Sampling) -> None:
+    """Of `count` equal prompts, which share their blocks."""
+    tokens = [0] * min(length, capacity.rows, capacity.context_length)
+    request = TokenRequest(prompt=tokens, max_tokens=1, sampling=sampling, choices={0: []}, logprobs=1)
+    sequences = [Sequence(-1, request, 0, tokens, blocks=list(range(blocks_for(len(tokens))))) for _ in range(count)]
+    runner.forward([Chunk(sequence, 0, len(tokens), 1) for sequence in sequences])
+    runner.sample({})
+    for sequence in sequences:
+        runner.release(sequence)
