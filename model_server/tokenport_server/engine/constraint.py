@@ -62,9 +62,10 @@ class _Thought:
             self._opening = not start.startswith(budget.open)
             self.over = self._opening and not budget.open.startswith(start)
             return
-        self._closing += token == self.due
+        forced = token == self.due
+        self._closing += forced
         self._left -= 1
-        self.over = budget.close in self._recent or self._closing == len(budget.closing_tokens)
+        self.over = (budget.close in self._recent and not forced) or self._closing == len(budget.closing_tokens)
         self._recent = self._recent[-len(budget.close) :]
 
 

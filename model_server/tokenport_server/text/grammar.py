@@ -57,10 +57,10 @@ def _thinking(lark: Lark, thought: Thought) -> str:
 
 def _free_text(lark: Lark, close: list[str | int], forbidden: Calls | None) -> str:
     """With `forbidden`, no call may even seem to begin."""
-    firsts = [
-        atom for text in (forbidden.openings if forbidden else ()) for atom in lark.markers.atoms(text.strip())[:1]
-    ]
-    tags = "|".join(literal(atom) for atom in firsts if lark.markers.is_marker(atom))
+    markers = lark.markers
+    openings = [text.strip() for text in (forbidden.openings if forbidden else ()) if markers.is_marked(text)]
+    firsts = ((markers.atoms(text)[0], text) for text in openings)
+    tags = "|".join(literal(first if markers.is_marker(first) else text) for first, text in firsts)
     text = lark.lexeme(without(f"(?:{tags})") if tags else terminal(ANY_TEXT))
     return (
         one_of([text, lark.parts([ANY_TEXT, *close, SPACE])]) if any(isinstance(part, int) for part in close) else text

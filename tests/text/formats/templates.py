@@ -76,6 +76,7 @@ TEMPLATES = {
         "<|use|>[",
         "]<|used|>",
     ),
+    "attributes": chat('<run tool="{{ f.name }}"' + pairs(" {{ k }}={{ v | tojson }}") + "/>"),
     "own-quotes": _OWN_QUOTES + chat("<|use|>do:{{ f.name }}{{ show(f.arguments) }}<|used|>"),
     "nested": _NESTED + chat("<|use|>{{ f.name }}<|with|>{{ show(f.arguments) }}<|used|>"),
     "wrapped": chat(

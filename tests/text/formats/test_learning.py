@@ -233,6 +233,13 @@ def test_a_channel_and_a_recipient_come_in_either_order(header):
     assert model.read(tokens, model.shape()) == ("Hm", "Wait." * ("Wait" in header), [("ping", {})], "tool_calls")
 
 
+def test_a_second_message_on_the_thought_s_channel_is_thought_too():
+    model = model_of(CHANNELS)
+    notes = "<|lane|>notes<|says|>Hm<|next|><|from|>me"
+    tokens = model.tokenizer.encode(f"{notes}{notes}<|lane|>reply<|says|>Yes.<|done|>")
+    assert model.read(tokens, model.shape(Chat((ASK,)))) == ("Hm\n\nHm", "Yes.", [], "stop")
+
+
 def test_a_turn_ends_at_the_tokens_that_have_no_use_inside_it():
     tokenizer, template = load(CHANNELS)
     assert {tokenizer.decode([token]) for token in template.end_tokens} == {"<|done|>", "<|wait|>"}
@@ -245,7 +252,9 @@ def test_a_control_token_out_of_place_is_not_shown():
     assert model.read(tokens, model.shape()) == ("", "abc", [], "stop")
 
 
-@pytest.mark.parametrize(("kind", "closing"), [("json", "<|mused|>")])
+@pytest.mark.parametrize(
+    ("kind", "closing"), [("json", "<|mused|>"), ("channels", "<|next|><|from|>me<|lane|>reply<|says|>")]
+)
 def test_a_budget_closes_the_thought_in_the_format(kind, closing):
     model = model_of(TEMPLATES[kind])
     constraint = model.constraint(model.shape(Chat((ASK,))), budget=3)
@@ -322,6 +331,15 @@ def test_where_a_template_shows_no_call_we_go_by_what_it_mentions(source, tokens
     assert made == model.tokenizer.encode(written + "<|over|>")
     assert model.allows(made, model.shape())
     assert model.read(made, model.shape()) == ("", "", [("ping", {})], "tool_calls")
+
+
+def test_a_model_that_spells_its_token_out_and_begins_with_the_arguments_is_led_to_the_name():
+    model = model_of(told("Write <|call|> and then a JSON list. "))
+    constraint = model.constraint(model.shape())
+    for token in model.tokenizer.encode('<call>[{"'):
+        constraint.accept(token)
+    assert model.allowed(constraint) == model.tokenizer.encode("n")
+    assert model.read(model.tokenizer.encode(f"<call>[{PING}]<|over|>"), model.shape())[2] == [("ping", {})]
 
 
 def test_tags_that_a_template_only_mentions_hold_the_thought_and_the_answer():

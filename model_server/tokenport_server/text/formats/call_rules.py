@@ -28,7 +28,7 @@ def call_rules(lark: Lark, calls: Calls, offer: Offer, before_text: str | None) 
         """One call, from its opening to the end of its arguments."""
         options: list[str] = []
         for name, rule in arguments.items():
-            heads = ([*opening, *_head(lark, name, text)] for text in calls.namings if text not in shared)
+            heads = ([*opening, *_head(lark, calls, name, text)] for text in calls.namings if text not in shared)
             options += (f"{lark.reach(lead, head) if lazy else lark.parts(head)} {rule}" for head in heads)
             options += [f"{lark.parts([lead, *opening, literal(name)])} {any_naming} {rule}"] if shared else []
         return lark.rule(one_of(options))
@@ -44,14 +44,16 @@ def call_rules(lark: Lark, calls: Calls, offer: Offer, before_text: str | None) 
         if marked and offer.required:
             options.append(f"{lark.parts([SPACE, *markers.parts(text.lstrip())])} {call} {rest}")
         elif marked:
-            options.append(f"{starting(lark, text)} {_gap(lark, text)} {call} {rest}")
+            trigger, remainder = _trigger(lark, text)
+            options.append(f"{starting(lark, trigger)} {remainder} {call} {rest}")
         elif before_text is None and not offer.required and _is_json(calls, text):
             options += (_as_json(lark, calls, text, tool) for tool in offer.callable)
         else:
             options.append(f"{named(SPACE, markers.parts(text.lstrip()))} {rest}")
     for text, marked in [] if before_text is None or offer.required else calls.entries(markers, after_text=True):
         if marked:
-            reached = f"{lark.reach(ANY_TEXT, markers.parts(text.strip()))} {_gap(lark, text)} {call}"
+            trigger, remainder = _trigger(lark, text)
+            reached = f"{lark.reach(ANY_TEXT, markers.parts(trigger.strip()))} {remainder} {call}"
         else:
             reached = named(ANY_TEXT, markers.parts(text.lstrip()))
         options.append(f"{before_text} {reached} {rest}")
@@ -67,9 +69,12 @@ def starting(lark: Lark, markup: str) -> str:
     return lark.reach("" if isinstance(parts[0], int) and not markup[:1].isspace() else SPACE, parts)
 
 
-def _head(lark: Lark, tool: str, naming: str) -> list[str | int]:
+def _head(lark: Lark, calls: Calls, tool: str, naming: str) -> list[str | int]:
     name = literal(tool)
-    return [name, *(lark.markers.parts(naming.rstrip(), name=name) or [r"[ \t\r\n]" * bool(naming)])]
+    return [
+        name,
+        *(lark.markers.parts(naming.rstrip(), name=name) or [r"[ \t\r\n]" * bool(naming and not calls.pairs)]),
+    ]
 
 
 def _arguments(lark: Lark, calls: Calls, tool: Tool) -> str:
@@ -78,9 +83,16 @@ def _arguments(lark: Lark, calls: Calls, tool: Tool) -> str:
     return f"{lark.parts([WHITESPACE + '?'])} {any_order_json(lark, tool.schema, tool.source)}"
 
 
-def _gap(lark: Lark, markup: str) -> str:
-    """Whitespace at the end of markup is a lexeme of its own, since the markup's lexeme ends at its first match."""
-    return lark.parts([SPACE]) if markup[-1:].isspace() else ""
+def _trigger(lark: Lark, opening: str) -> tuple[str, str]:
+    """The markup that commits a model to a call, and a rule for the rest of the opening.
+
+    A JSON call is begun at its first quote, so that a model that would put the arguments first writes the name there.
+    Whitespace at the end is a lexeme of its own, since the trigger's lexeme ends at its first match.
+    """
+    match = re.search(r'\{\s*"', opening)
+    if match and lark.markers.is_marked(opening[: match.end()]):
+        return opening[: match.end()], lark.parts(lark.markers.parts(opening[match.end() :]))
+    return opening, lark.parts([SPACE]) if opening[-1:].isspace() else ""
 
 
 def _is_json(calls: Calls, opening: str) -> bool:

@@ -80,7 +80,9 @@ def calls(listing: str, plain: str, markers: Markers, source: str) -> tuple[str,
         return None
     closing = f"{tag[0]}/{tag[1:]}" * (f"{tag[0]}/{tag[1:]}" in listing)
     if re.search(rf"{re.escape(tag)}(\s*\[|[^.<]*\b(list|array)\b)", listing):
-        return "template", _json_list(tag, closing)
+        form = _json_list(tag, closing)  # a model that is only told of a token may spell it out, without its bars
+        spelled = form.openings[0].replace(tag, tag.replace("|", ""))
+        return "template", replace(form, openings=tuple(dict.fromkeys([*form.openings, spelled])))
     return ("template", _json_each(tag, closing)) if closing else None
 
 
@@ -122,4 +124,7 @@ def with_variants(form: Calls, around: Wrapping, markers: Markers, source: str) 
     kinds = ("", f" {kind}", *(f"{gap}<|constrain|>{pad}{kind}" for gap in (" ", "") for pad in ("", " ")))
     namings = (naming, *(lead + text + body for lead in (channel, "") for text in kinds))
     form = replace(form, openings=(opening, channel + opening), namings=tuple(dict.fromkeys(namings)))
-    return form, replace(around, opens=(*around.opens, channel + body)) if around.opens else around
+    if not around.opens:
+        return form, around
+    typed = (around.opens[0].removesuffix(body) + text + body for text in kinds if around.opens[0].endswith(body))
+    return form, replace(around, opens=tuple(dict.fromkeys([*around.opens, channel + body, *typed])))

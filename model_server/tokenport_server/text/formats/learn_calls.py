@@ -97,6 +97,8 @@ def _learn_pairs(write: Write, markers: Markers) -> Pairs | None:
         return None
     head, inner, middle, tail = match.groups()
     lead = _common_end(markers, head, middle)
+    if lead and lead == middle.lstrip():  # the name and each value end alike, as with a quote
+        lead = "".join(markers.atoms(lead)[1:]).lstrip()
     middle = middle.removesuffix(lead)
     after = common_start(markers, middle, tail)
     after = after.rstrip() or after
@@ -108,6 +110,8 @@ def _learn_pairs(write: Write, markers: Markers) -> Pairs | None:
     before, _, after = pair(_NUMBER).partition(str(_NUMBER))
     quote = pairs.before.removeprefix(before)
     if pairs.before.startswith(before) and quote and pairs.after == quote + after:
+        if "\\" in quote:  # the arguments are JSON inside a string
+            return None
         pairs = replace(pairs, before=before, after=after, quote=quote)
         return replace(pairs, nesting="python" if quote in "'\"" else "pairs")
     if before != pairs.before:  # it names the type, in as many atoms as for a string

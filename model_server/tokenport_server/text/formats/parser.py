@@ -105,15 +105,16 @@ class TurnParser:
         opening, close = (self._markers.regex(text.strip()) for text in (thought.open, thought.close))
         # Some models close a thought that they never opened, to say that they have none.
         start = thought.opened or (yield from scanner.take(regex.compile(f"{SPACE}(?:({opening})|{close})")))
-        if not start:
-            return
-        if start is True or start[1] is not None:
-            self._thinking = True
-            yield from scanner.skip("\r\n")
-            yield from scanner.until(regex.compile(SPACE + close), self._think)
-            self._thinking = False
-        self.thought_tokens = self._fed
-        yield from scanner.skip(" \t\r\n")
+        while start:
+            if start is True or start[1] is not None:
+                self._thinking = True
+                yield from scanner.skip("\r\n")
+                yield from scanner.until(regex.compile(SPACE + close), self._think)
+                self._thinking = False
+            self.thought_tokens = self._fed
+            yield from scanner.skip(" \t\r\n")
+            if start := thought.ends_message and (yield from scanner.take(regex.compile(f"({opening})"))):
+                self._think("\n\n")
 
     def _read_text(self) -> Reading[None]:
         """Returns at the name of a call. With a form, no call comes after text."""
@@ -141,7 +142,8 @@ class TurnParser:
     def _head(self, calls: Calls) -> str:
         """A call's name and what follows it. Where nothing does, the name ends at a character that it cannot hold."""
         namings = (
-            self._markers.regex(naming.rstrip(), name=self._names) or (r"\s" if naming else r"(?=[^\w.:/-])")
+            self._markers.regex(naming.rstrip(), name=self._names)
+            or (r"\s" if naming and not calls.pairs else r"(?=[^\w.:/-])")
             for naming in calls.namings
         )
         return f"(?P<name>{self._names})(?:{'|'.join(namings)})"
