@@ -1,12 +1,8 @@
-import os
-import shutil
-
 import pytest
 
 from tests.processes import SMALL_MODEL
 from tokenport_server.errors import StartupError
 from tokenport_server.files import locating
-from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.files.gguf import read_gguf
 
 TEXT_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -40,20 +36,6 @@ def test_a_wrong_path_is_named(tmp_path):
         locating.locate(str(tmp_path))
     with pytest.raises(StartupError, match="neither a folder nor a hub id"):
         locating.locate(str(tmp_path / "absent"))
-
-
-def test_the_fingerprint_follows_contents_and_not_places(tmp_path):
-    here, there = tmp_path / "here", tmp_path / "there"
-    here.mkdir()
-    (here / "model.safetensors").write_bytes(weights := os.urandom(2**20))
-    shutil.copytree(here, there)
-
-    def of(folder, tokenizer="a", template="b"):
-        return fingerprint(folder, tokenizer, template, random_weights=False)
-
-    assert of(here) == of(there)
-    (there / "model.safetensors").write_bytes(weights[:500_000] + bytes(4096) + weights[504_096:])
-    assert len({of(here), of(there), of(here, tokenizer="c"), of(here, template="c")}) == 4
 
 
 def test_naming_a_checkpoints_file_points_to_its_folder(tmp_path):

@@ -127,6 +127,15 @@ def test_layers_follow_pooling_and_count_in_the_fingerprint(tmp_path):
     assert load(tmp_path).fingerprint != before
 
 
+def test_a_copy_over_the_files_changes_no_vector(tmp_path):
+    save_embedder(tmp_path, [modules.Pooling(WIDTH), modules.Dense(WIDTH, 12)])
+    model = load(tmp_path)
+    before = vectors(model)
+    for file in tmp_path.rglob("*.safetensors"):
+        file.write_bytes(bytes(file.stat().st_size))
+    np.testing.assert_array_equal(vectors(model), before)
+
+
 def test_older_settings_are_read(tmp_path):
     save_embedder(tmp_path, [modules.Pooling(WIDTH)])
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 12, "do_lower_case": true}')

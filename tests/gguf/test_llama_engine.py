@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import time
 from contextlib import closing, contextmanager, nullcontext
 from urllib.request import Request, urlopen
@@ -234,6 +235,13 @@ def test_bad_options_are_one_line(installed, tiny, monkeypatch):
     assert "--engine llama.cpp" in refusal(tiny, llama_args=("--mlock",))
     monkeypatch.setenv("PATH", "")
     assert "llama-server on the PATH" in refusal(tiny, engine="llama.cpp")
+
+
+def test_a_copy_over_its_file_changes_no_answer(installed, tiny, tmp_path):
+    with running(file := shutil.copy(tiny, tmp_path), "--engine", "llama.cpp", "--threads", 1) as run:
+        before = run.client.generate("ab", temperature=0, max_tokens=12).text
+        shutil.copyfile(write_model(tmp_path / "other.gguf", tiny_model("llama", seed=1)), file)
+        assert run.client.generate("ab", temperature=0, max_tokens=12).text == before != ""
 
 
 def test_it_dies_with_a_killed_parent(installed, tiny):

@@ -8,11 +8,12 @@ from msgspec import structs
 from tokenizers import normalizers
 
 from tokenport_server.backends.contract import Backend, EncodingBackend
+from tokenport_server.catalog.fingerprint import ModelFiles, text_digest
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
-from tokenport_server.files.fingerprint import fingerprint
+from tokenport_server.files.fingerprint import changed_error, short_digest
 from tokenport_server.files.locating import read_settings
-from tokenport_server.files.recipe import Recipe
+from tokenport_server.files.recipe import Recipe, read_recipe
 from tokenport_server.options import EngineOptions
 from tokenport_server.text.encoder import ServedEncoder
 from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
@@ -44,13 +45,20 @@ async def load_encoder(
     backend = make_backend(structs.replace(engine, path=str(folder)))
     if not isinstance(backend, EncodingBackend):
         raise StartupError(f"This engine cannot run {recipe.kind} models. Serve {name} with the default engine.")
+    layers = [folder / layer.path for layer in recipe.layers if layer.name != "Normalize"]
+    files = ModelFiles([folder, *layers], engine)
     try:
         await backend.start()
-        tokenizer, template, digest = await asyncio.to_thread(_load_text, folder, recipe, engine.trust_remote_code)
+        tokenizer, template, text = await asyncio.to_thread(_load_text, folder, recipe, engine.trust_remote_code)
         info = await backend.ready(Vocabulary(tokenizer.size))
+        digest = await files.fingerprint(info, text)
+        if await asyncio.to_thread(read_recipe, folder) != recipe:  # the engine has read it for itself
+            raise changed_error(folder)
     except BaseException:
         await backend.close()
         raise
+    finally:
+        files.close()
     return ServedEncoder(
         name=name,
         backend=backend,
@@ -70,6 +78,9 @@ def _load_text(folder: Path, recipe: Recipe, trust_remote_code: bool) -> tuple[T
         core = tokenizer.pretrained.backend_tokenizer
         others = [] if core.normalizer is None else [core.normalizer]
         core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-    layers = [fingerprint(folder / layer.path) for layer in recipe.layers if layer.name != "Normalize"]
-    digest = fingerprint(folder, tokenizer.to_json(), repr([recipe, layers]))
-    return tokenizer, ChatTemplate(PLAIN_TEMPLATE, tokenizer), digest
+    template = ChatTemplate(PLAIN_TEMPLATE, tokenizer)
+    return (
+        tokenizer,
+        template,
+        short_digest(text_digest(tokenizer, template, (), {}), tokenizer.templates, repr(recipe)),
+    )

@@ -1,15 +1,17 @@
 """From a LoRA's name to a model that answers, on its parent's engine."""
 
 import asyncio
-import hashlib
 import logging
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from tokenport_server.backends.contract import AdapterBackend
+from tokenport_server.catalog.fingerprint import text_digest
 from tokenport_server.catalog.load_model import ModelOptions
+from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.errors import StartupError
+from tokenport_server.files.fingerprint import short_digest
 from tokenport_server.files.locating import locate, read_settings
 from tokenport_server.files.peft_adapter import adapter_settings, has_tokenizer
 from tokenport_server.files.templates import read_templates
@@ -30,12 +32,12 @@ async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, pa
     folder = await asyncio.to_thread(locate, path)
     trained_on = adapter_settings(folder).get("base_model_name_or_path")
     model = await asyncio.to_thread(_with_own_text, parent, options, folder)
+    text = await asyncio.to_thread(text_digest, model.tokenizer, model.template, model.end_tokens, model.defaults)
+    await asyncio.to_thread(warn_of_other_quantization, folder, parent.info.quantization)
     digest = await parent.backend.load_adapter(str(folder))
     if trained_on and not _may_be(str(trained_on), options.engine.path):
         log.warning("%s fits %s, but was trained on %s. Check that they are the same.", name, parent.name, trained_on)
-    text = model.template.source + model.template.tools.name + str(sorted(model.end_tokens))
-    fingerprint = hashlib.sha256(f"{parent.fingerprint}{digest}{text}".encode()).hexdigest()[:16]
-    return replace(model, name=name, adapter=digest, fingerprint=fingerprint)
+    return replace(model, name=name, adapter=digest, fingerprint=short_digest(parent.fingerprint, digest, text))
 
 
 def unload_adapter(model: ServedModel) -> None:

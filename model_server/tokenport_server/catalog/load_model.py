@@ -1,7 +1,9 @@
 """From a model's name to a model that answers."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenport_server.backends.contract import Backend
+from tokenport_server.catalog.fingerprint import ModelFiles, text_digest
 from tokenport_server.catalog.load_encoder import load_encoder
+from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
-from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.files.gguf import GgufFile, read_gguf
 from tokenport_server.files.locating import Need, is_gguf, locate, read_settings
-from tokenport_server.files.peft_adapter import adapter_digest, has_tokenizer, is_adapter, locate_base
+from tokenport_server.files.peft_adapter import has_tokenizer, is_adapter, locate_base
 from tokenport_server.files.recipe import read_recipe
 from tokenport_server.files.templates import locate_templates, read_templates
 from tokenport_server.options import EngineOptions
@@ -61,6 +64,21 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
             if getattr(options, option):
                 raise StartupError(f"--{option.replace('_', '-')} does not apply to {recipe.kind} models.")
         return await load_encoder(options.name, engine, folder, recipe, make_backend)
+    with closing(ModelFiles([folder], engine)) as files:
+        return await _load_generator(
+            dataclasses.replace(options, engine=engine), folder, files, templates, make_backend
+        )
+
+
+async def _load_generator(
+    options: ModelOptions,
+    folder: Path,
+    files: ModelFiles,
+    templates: Mapping[str, str],
+    make_backend: Callable[[EngineOptions], Backend],
+) -> ServedModel:
+    engine = options.engine
+    adapter = Path(engine.adapter) if engine.adapter else None
     config = read_settings(folder / "config.json")
     config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
     generation_config = read_generation_config(folder, config)
@@ -77,18 +95,13 @@ async def load_model(options: ModelOptions, make_backend: Callable[[EngineOption
         tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config, adapter, templates)
         declared = [] if engine.random_weights else [*end_ids(config), *end_ids(generation_config)]
         end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
-        tokenizer_json = tokenizer.to_json()
+        text = await asyncio.to_thread(text_digest, tokenizer, template, end_tokens, defaults)
         known_ends = tuple(sorted(token for token in end_tokens if token < tokenizer.size))
         pieces = Markers.of(tokenizer).pieces(tokenizer)
         info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, pieces))
-        digest = await asyncio.to_thread(
-            fingerprint,
-            folder,
-            tokenizer_json,
-            template.source + template.tools.name,
-            engine.random_weights,
-            info.quantization + (await asyncio.to_thread(adapter_digest, adapter) if adapter else ""),
-        )
+        digest = await files.fingerprint(info, text)
+        if adapter:
+            await asyncio.to_thread(warn_of_other_quantization, adapter, info.quantization)
     except BaseException:
         await backend.close()
         raise

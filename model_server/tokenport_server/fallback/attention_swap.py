@@ -16,6 +16,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from tokenport_server.decoder.contract import Capacity
 from tokenport_server.decoder.low_rank import LayerHooks, runs_of
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.fallback.own_memory import copy_mapped_weights
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.select import Kernels
@@ -56,6 +57,7 @@ class PagedAdapter:
     def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         model.set_attn_implementation(_IMPLEMENTATION)
+        copy_mapped_weights(model)
         self._model = model
         self.adapters = LayerHooks(model)
         self._kernels = kernels

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenport_server.engine.encoding import Input
 from tokenport_server.errors import StartupError
+from tokenport_server.fallback.own_memory import copy_mapped_weights
 from tokenport_server.fallback.pooling import activation, load_layer, pool
 from tokenport_server.files.locating import read_settings
 from tokenport_server.files.recipe import Recipe
@@ -90,6 +91,7 @@ def _load(options: EngineOptions, device: torch.device, *, with_head: bool) -> A
     # Only a head reads BERT's own pooler, so embedders are often saved without it.
     if absent := sorted(name for name in report["missing_keys"] if with_head or not name.startswith("pooler.")):
         raise StartupError(f"{options.path} lacks {len(absent)} of its model's weights, such as {absent[0]}.")
+    copy_mapped_weights(model)
     return model
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenport_server.decoder.low_rank import LayerHooks
 from tokenport_server.fallback.dynamic_rope import DynamicRope
+from tokenport_server.fallback.own_memory import copy_mapped_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,6 +26,7 @@ class Continuation(Enum):
 
 class OwnCacheModel:
     def __init__(self, model: "PreTrainedModel", continuation: Continuation) -> None:
+        copy_mapped_weights(model)
         self._model = model
         self.adapters = LayerHooks(model)
         self._continuation = continuation

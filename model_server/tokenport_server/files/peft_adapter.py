@@ -1,7 +1,5 @@
 """A PEFT adapter's files, and the way from them to its base."""
 
-import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -50,12 +48,3 @@ def locate_base(adapter: Path, base: str | None, with_code: bool) -> Path:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"))
-
-
-def adapter_digest(folder: Path) -> str:
-    """Equal for equal adapters, wherever they were trained."""
-    settings = {key: value for key, value in adapter_settings(folder).items() if key != "base_model_name_or_path"}
-    with open(adapter_weights_file(folder), "rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(json.dumps(settings, sort_keys=True).encode())
-    return digest.hexdigest()

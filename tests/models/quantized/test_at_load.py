@@ -12,7 +12,6 @@ from tests.runners.test_startup import assert_refused
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.fallback.checkpoint import Checkpoint
-from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.quantized import quantize
 from tokenport_server.startup.probe import Probe
@@ -139,11 +138,6 @@ def test_fp8_needs_a_gpu_that_has_it(tmp_path, monkeypatch):
     assert_refused(tmp_path, "fp8 needs an NVIDIA GPU.*--quantize q8", quantize="fp8")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
     table.check_device(table.choose_quantization(None, "fp8", ""), torch.device("cuda"))
-
-
-def test_the_fingerprint_tells_quantizations_apart(tmp_path):
-    save_tiny_model(tmp_path, "llama")
-    assert len({fingerprint(tmp_path, "", "", False, name) for name in ("", "q4", "q8")}) == 3
 
 
 def test_warming_up_changes_no_answer(tmp_path):

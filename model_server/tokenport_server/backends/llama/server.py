@@ -17,6 +17,10 @@ from typing import IO, cast
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineOptions
 
+# A copy over a mapped file would change the weights. Releases name the setting differently, and refuse a flag that
+# they do not know, but not a variable.
+_UNMAPPED = {"LLAMA_ARG_LOAD_MODE": "none", "LLAMA_ARG_LAZY_MODE": "off", "LLAMA_ARG_MMAP": "0"}
+
 
 class LlamaServer:
     """Making one starts it. A thread reads its output, for the reasons that `backends.process` gives."""
@@ -40,7 +44,7 @@ class LlamaServer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"LLAMA_API_KEY": self.key},  # other users can read a command line
+            env=_UNMAPPED | dict(os.environ) | {"LLAMA_API_KEY": self.key},  # other users can read a command line
             process_group=0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
