@@ -20,7 +20,7 @@ from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import Chunk
 
 OVERTAKES = 4096  # one step of priority is worth this many places in the order of arrival
-GUEST_RATIO = 4  # a guest is at least this many times shorter than the sequence that it passes
+GUEST_RATIO = 8  # a sequence is this many times as long as its guests' prompts together, since their work may be lost
 SURE_CHOICES = 8  # a request's running choices past so many give way to requests that have none
 
 
@@ -145,9 +145,13 @@ class Scheduler:
         served = set(self.running.values())
         unserved = (sequence for sequence, job in self.waiting.items() if job not in served)
         short = min(unserved, key=lambda sequence: len(sequence.tokens), default=None)
-        if has_surplus and self.waiting[first] in served:
+        if short is None or (has_surplus and self.waiting[first] in served):
             return short
-        return short if short and len(short.tokens) * GUEST_RATIO <= len(first.tokens) else None
+        passed = sum(len(guest.request.prompt) for guest in self._guests_of(first))
+        return short if (passed + len(short.tokens)) * GUEST_RATIO <= len(first.tokens) else None
+
+    def _guests_of(self, sequence: Sequence) -> set[Sequence]:
+        return {guest for guest in self._guests if guest.id > sequence.id}
 
     def _room_for(self, sequence: Sequence, begun: Begun, keep: Set[Sequence], in_turn: bool) -> set[Sequence] | None:
         """Running sequences that must give way to this one, as far as it needs. None if it cannot start even so."""
@@ -161,7 +165,7 @@ class Scheduler:
         tenant, others = _tenant(sequence), set()
         if job not in self.running.values():
             others |= {each for each in self._surplus() if _tenant(each) == tenant}
-            others |= {guest for guest in self._guests if in_turn and guest.id > sequence.id}
+            others |= self._guests_of(sequence) if in_turn else set()
         for rival, places in self._places.items() if in_turn else ():
             if places > (fair := self._places[tenant] + 1):
                 others.update(sorted((each for each in self.running if _tenant(each) == rival), key=_rank)[fair:])
