@@ -20,6 +20,7 @@ from tests.engine.simulation import (
     made,
     rows_of,
 )
+from tokenport_server.engine import budget, scheduler
 from tokenport_server.engine.blocks import blocks_for
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import PromptRead, Sampling, TokenRequest
@@ -63,6 +64,16 @@ cancels = st.tuples(st.integers(0, 7), st.none() | st.integers(0, 4))
 scripts = st.lists(
     st.tuples(requests(), st.sampled_from([0, 0, 1, 2, 5, 30]), st.none() | cancels), min_size=2, max_size=8
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_thresholds():
+    """So that requests of this size pass one another, give way and are read in slices."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "GUEST_RATIO", 2)
+        patch.setattr(scheduler, "SURE_CHOICES", 2)
+        patch.setattr(budget, "_CHEAP_ROWS", 32)
+        yield
 
 
 @pytest.mark.parametrize("kind", [SimulatedRunner, Drafting, Overlapping, DraftingAndOverlapping])
