@@ -1,10 +1,10 @@
 """Requests that are large together: the bytes in flight, and the threads that read them."""
 
 import asyncio
+import gc
 import json
 import threading
 from contextlib import ExitStack, closing
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -86,23 +86,35 @@ def test_large_grpc_requests_are_refused_until_there_is_room(stack):
 def test_messages_that_are_still_arriving_are_given_up_once_they_take_too_much(stack, monkeypatch, growth, refused):
     samples, ticked, sent = [], threading.Event(), threading.Event()
 
-    def memory_info():
+    def memory_in_use():
         samples.append(growth if samples else 0)
         if len(samples) == 40:
             ticked.set()
-        return SimpleNamespace(rss=MIB + samples[-1])
+        return MIB + samples[-1]
 
     def late():
         sent.wait(WAIT)
         yield pb.TokenizeRequest(prompt="a").SerializeToString()
 
-    monkeypatch.setattr(intake, "psutil", SimpleNamespace(Process=lambda: SimpleNamespace(memory_info=memory_info)))
+    monkeypatch.setattr(intake, "_memory_in_use", memory_in_use)
     with stack.tiers() as tiers, grpc.insecure_channel(tiers.address) as channel:
         calls = [channel.stream_unary("/tokenport.v1.InferenceService/Tokenize").future(late()) for _ in range(6)]
         assert ticked.wait(WAIT)
         sent.set()
         reasons = [details(call)[0] for call in calls if call.exception()]
     assert reasons == ["OVERLOADED"] * refused
+
+
+def test_large_requests_that_fail_do_not_pile_up_until_the_collector_runs_by_itself(stack):
+    with stack.tiers() as tiers:
+        gc.collect()
+        gc.disable()
+        try:
+            before = intake._memory_in_use()
+            assert {tiers.http.complete(prompt="x" * 4 * MIB).status for _ in range(20)} == {400}
+            assert intake._memory_in_use() - before < 20 * 4 * MIB
+        finally:
+            gc.enable()
 
 
 def test_a_small_request_is_not_tokenized_behind_large_ones():

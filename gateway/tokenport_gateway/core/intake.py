@@ -1,6 +1,7 @@
 """A request's bytes: reading them within the limits, or refusing while they are still on their way."""
 
 import asyncio
+import gc
 import time
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from tokenport_gateway.limits import HttpLimits
 
 _DISCARD_SECONDS = 60
 _DISCARD_PAUSE_SECONDS = 5
+_LARGE_BYTES, _MOST_GARBAGE_BYTES = 2**20, 2**24
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -44,6 +46,19 @@ async def read_body(request: Request, limits: HttpLimits, share: Share) -> bytes
         chunks.append(chunk)
         size += len(chunk)
     raise too_large(f"The body is larger than the limit of {limits.max_body_size:,} bytes.")
+
+
+class Garbage:
+    """gRPC's calls keep an ended request in cycles, and the collector counts objects, not bytes. So this counts those."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def note(self, size: int) -> None:
+        self._size += size if size >= _LARGE_BYTES else 0
+        if self._size >= _MOST_GARBAGE_BYTES:
+            self._size = 0
+            asyncio.get_running_loop().call_later(0.02, gc.collect)  # by then the request's tasks have unwound
 
 
 class ErrorResponse(Response):

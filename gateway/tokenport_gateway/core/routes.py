@@ -14,7 +14,7 @@ from tokenport._load import ByteBudget, Share, in_thread
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
 from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, no_room, openai_error
-from tokenport_gateway.core.intake import ErrorResponse, Refusal, read_body
+from tokenport_gateway.core.intake import ErrorResponse, Garbage, Refusal, read_body
 from tokenport_gateway.core.pacing import json_response
 from tokenport_gateway.core.relay import Relay, Streamed
 from tokenport_gateway.limits import HttpLimits
@@ -77,6 +77,7 @@ class Endpoint:
     ping_seconds: float
     limits: HttpLimits
     budget: ByteBudget
+    garbage: Garbage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
@@ -86,7 +87,8 @@ class Endpoint:
                 except ApiError as error:
                     refusal = Refusal(error, self.route.error_shape)
                 else:
-                    return await _until_disconnect(self._answer(raw, share, scope, receive, send), receive)
+                    await _until_disconnect(self._answer(raw, share, scope, receive, send), receive)
+                    return self.garbage.note(share.size)
             await refusal(scope, receive, send)  # it may take long, so what was read has been let go
 
     async def _answer(self, raw: bytes, share: Share, scope: Scope, receive: Receive, send: Send) -> None:

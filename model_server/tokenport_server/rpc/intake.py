@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import math
+import traceback
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -14,9 +16,17 @@ from tokenport_server.errors import Reason, RequestError
 from tokenport_server.rpc.status import Context, abort
 
 _TICK_SECONDS = 0.01
-_SLOW_TICKS = 5  # a small message is read in fewer turns of the loop, however long those take
+_SLOW_TICKS = 3  # a small message is read in fewer turns of the loop, however long those take
 _SLOW_READS_KEPT = 3
-_CALM_SECONDS = 60  # memory that a flood took may stay with the allocator, and is no new normal
+_SAMPLE_SECONDS = 1  # while no read is slow; the allocator takes a while to count
+
+
+def _memory_in_use() -> int:
+    """The allocator's own count, where it has one: resident memory also holds what earlier messages have freed."""
+    if hasattr(psutil, "heap_info"):
+        heap = psutil.heap_info()
+        return heap.heap_used + heap.mmap_used
+    return psutil.Process().memory_info().rss
 
 
 class _Reads:
@@ -27,15 +37,16 @@ class _Reads:
 
     def __init__(self, most_growth: int) -> None:
         self._most_growth = most_growth
-        self._process = psutil.Process()
         self._open: dict[asyncio.Timeout, int] = {}  # with the tick at which each began
         self._ticks = 0
         self._ticking = False
-        self._usual_memory = 0
-        self._calm_at = 0.0
+        self._least_memory = math.inf  # since before the reads that are slow began
+        self._sample_at = 0.0
 
     async def read(self, context: Context) -> Any:
         """Raises TimeoutError if the message is given up."""
+        if not self._open and (now := monotonic()) >= self._sample_at:
+            self._least_memory, self._sample_at = _memory_in_use(), now + _SAMPLE_SECONDS
         if not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
@@ -49,21 +60,18 @@ class _Reads:
     def _tick(self) -> None:
         self._ticks += 1
         self._ticking = bool(self._open)
-        if not self._open:
-            return
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        if self._ticking:
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         slow = list(itertools.takewhile(lambda read: self._ticks - self._open[read] >= _SLOW_TICKS, self._open))
-        memory = self._process.memory_info().rss
-        if memory < self._usual_memory or (self._is_first_tick() and monotonic() >= self._calm_at):
-            self._usual_memory = memory
-        elif memory > self._usual_memory + self._most_growth:
+        if not slow:
+            return
+        memory = _memory_in_use()
+        self._least_memory = min(self._least_memory, memory)
+        self._sample_at = monotonic() + _SAMPLE_SECONDS
+        if memory > self._least_memory + self._most_growth:
             for read in slow[_SLOW_READS_KEPT:]:
-                self._calm_at = monotonic() + _CALM_SECONDS
                 del self._open[read]
                 read.reschedule(0)
-
-    def _is_first_tick(self) -> bool:
-        return next(iter(self._open.values())) == self._ticks - 1
 
 
 class Intake(grpc.aio.ServerInterceptor):
@@ -79,23 +87,37 @@ class Intake(grpc.aio.ServerInterceptor):
             return handler
 
         async def serve(_: object, context: Context) -> Any:
-            with self._budget.share() as share:
-                try:
-                    message = await self._reads.read(context)
-                except TimeoutError:
-                    return await self._refuse(context)
-                if message is grpc.aio.EOF:  # or it was too large, which gRPC has told the caller
-                    return await abort(context, RequestError("The call has no request."))
-                if not share.hold(len(message)):
-                    del message
-                    return await self._refuse(context)
-                message = handler.request_deserializer(message)
-                return await (handler.unary_unary or handler.unary_stream)(message, context)
+            try:
+                return await self._serve(handler, context)
+            except BaseException as error:
+                _release_frames(error)
+                raise
 
         streams = handler.response_streaming
         kind = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
         return kind(serve, response_serializer=handler.response_serializer)
 
+    async def _serve(self, handler: Any, context: Context) -> Any:
+        with self._budget.share() as share:
+            try:
+                message = await self._reads.read(context)
+            except TimeoutError:
+                return await self._refuse(context)
+            if message is grpc.aio.EOF:  # or it was too large, which gRPC has told the caller
+                return await abort(context, RequestError("The call has no request."))
+            if not share.hold(len(message)):
+                del message
+                return await self._refuse(context)
+            message = handler.request_deserializer(message)
+            return await (handler.unary_unary or handler.unary_stream)(message, context)
+
     async def _refuse(self, context: Context) -> None:
         self._on_refusal()
         await abort(context, RequestError(NO_ROOM, reason=Reason.OVERLOADED))
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Free a failed request now. Its traceback is in a cycle, and the collector counts objects, not bytes."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
