@@ -17,7 +17,7 @@ from tokenport_gateway import anthropic, native, openai, responses
 from tokenport_gateway.core.access import KeyCheck
 from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
-from tokenport_gateway.core.intake import Refusal
+from tokenport_gateway.core.intake import Garbage, Refusal
 from tokenport_gateway.core.metrics import Figures
 from tokenport_gateway.core.openapi import describe
 from tokenport_gateway.core.routes import Endpoint, Route
@@ -40,7 +40,7 @@ def create_app(
     neighbours: Neighbours,
 ) -> ASGIApp:
     routes, figures = (*ROUTES, shutdown), Figures()
-    scrape, budget = Scrape(figures, pool, neighbours), ByteBudget(limits.max_total_body_size)
+    scrape, memory = Scrape(figures, pool, neighbours), (ByteBudget(limits.max_total_body_size), Garbage())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -50,7 +50,7 @@ def create_app(
     app = FastAPI(
         title="tokenport",
         routes=[
-            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, budget), methods=[r.method]) for r in routes),
+            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, *memory), methods=[r.method]) for r in routes),
             AsgiRoute("/metrics", scrape.answer),
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},

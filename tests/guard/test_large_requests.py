@@ -88,7 +88,7 @@ def test_messages_that_are_still_arriving_are_given_up_once_they_take_too_much(s
 
     def memory_in_use():
         samples.append(growth if samples else 0)
-        if len(samples) == 40:
+        if len(samples) == 30:
             ticked.set()
         return MIB + samples[-1]
 
@@ -112,6 +112,7 @@ def test_large_requests_that_fail_do_not_pile_up_until_the_collector_runs_by_its
         try:
             before = intake._memory_in_use()
             assert {tiers.http.complete(prompt="x" * 4 * MIB).status for _ in range(20)} == {400}
+            stack.run(asyncio.sleep(0.05))  # past a collection that is due
             assert intake._memory_in_use() - before < 20 * 4 * MIB
         finally:
             gc.enable()

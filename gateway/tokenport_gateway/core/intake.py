@@ -49,7 +49,7 @@ async def read_body(request: Request, limits: HttpLimits, share: Share) -> bytes
 
 
 class Garbage:
-    """gRPC's calls keep an ended request in cycles, and the collector counts objects, not bytes. So this counts those."""
+    """gRPC's calls keep an ended request in cycles, and the collector counts objects. This counts bytes."""
 
     def __init__(self) -> None:
         self._size = 0

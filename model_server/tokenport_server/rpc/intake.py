@@ -18,7 +18,8 @@ from tokenport_server.rpc.status import Context, abort
 _TICK_SECONDS = 0.01
 _SLOW_TICKS = 3  # a small message is read in fewer turns of the loop, however long those take
 _SLOW_READS_KEPT = 3
-_SAMPLE_SECONDS = 1  # while no read is slow; the allocator takes a while to count
+# How often growth is counted anew: when no message is arriving, and at the latest. The allocator is slow to count.
+_IDLE_SECONDS, _BUSY_SECONDS = 1, 30
 
 
 def _memory_in_use() -> int:
@@ -40,13 +41,13 @@ class _Reads:
         self._open: dict[asyncio.Timeout, int] = {}  # with the tick at which each began
         self._ticks = 0
         self._ticking = False
-        self._least_memory = math.inf  # since before the reads that are slow began
-        self._sample_at = 0.0
+        self._least_memory, self._counted_from = 0, -math.inf
+        self._gave_up = False
 
     async def read(self, context: Context) -> Any:
         """Raises TimeoutError if the message is given up."""
-        if not self._open and (now := monotonic()) >= self._sample_at:
-            self._least_memory, self._sample_at = _memory_in_use(), now + _SAMPLE_SECONDS
+        if (now := monotonic()) >= self._counted_from + (_BUSY_SECONDS if self._open else _IDLE_SECONDS):
+            self._least_memory, self._counted_from = _memory_in_use(), now
         if not self._ticking:
             self._ticking = True
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
@@ -62,16 +63,19 @@ class _Reads:
         self._ticking = bool(self._open)
         if self._ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        elif self._gave_up and hasattr(psutil, "heap_trim"):
+            self._gave_up = False
+            psutil.heap_trim()  # or the pieces of those messages stay with the process
         slow = list(itertools.takewhile(lambda read: self._ticks - self._open[read] >= _SLOW_TICKS, self._open))
         if not slow:
             return
         memory = _memory_in_use()
         self._least_memory = min(self._least_memory, memory)
-        self._sample_at = monotonic() + _SAMPLE_SECONDS
         if memory > self._least_memory + self._most_growth:
             for read in slow[_SLOW_READS_KEPT:]:
                 del self._open[read]
                 read.reschedule(0)
+                self._gave_up = True
 
 
 class Intake(grpc.aio.ServerInterceptor):
