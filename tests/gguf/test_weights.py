@@ -61,8 +61,8 @@ def test_a_file_of_mixed_types_runs_each_way_and_says_what_is_widened(tmp_path, 
 
     path = str(write_model(tmp_path / "x.gguf", tiny_model("llama"), kind))
     assert start(path, runner=way).info.runner == way
-    assert "widened" in caplog.text
-    assert "--engine llama.cpp" in caplog.text
+    assert ("widened" in caplog.text) == (way != "fused")
+    assert ("--engine llama.cpp" in caplog.text) == (way != "fused")
 
 
 def test_another_architecture_is_widened_through_transformers(tmp_path, caplog):

@@ -1,46 +1,35 @@
-"""The fused decoder on a CPU: it packs the weights, owns the buffers, and hands each step to the kernels."""
+"""The fused decoder on a CPU: it owns the buffers and the cache, and hands each step to a program of kernels."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenport_server.decoder.contract import Capacity
-from tokenport_server.decoder.description import Attention, Decoder, Half, Mlp, Norm, Rope
+from tokenport_server.decoder.cpu_program import KernelName, build_program
+from tokenport_server.decoder.description import Decoder, Router, find
 from tokenport_server.decoder.low_rank import runs_of
 from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import attention, compiler, products, records
-from tokenport_server.kernels.cpu.decoder import run_halves
-from tokenport_server.kernels.cpu.levels import level_stride
-from tokenport_server.kernels.cpu.memory import Arena, round_up, row_stride
-from tokenport_server.kernels.cpu.packing import Table, pack, pack_floats
-from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32, STRIP
+from tokenport_server.kernels.cpu.floats import FORMATS, Floats
+from tokenport_server.kernels.cpu.memory import Arena, Bytes, round_up, row_stride, zeros
+from tokenport_server.kernels.cpu.packing import kernels_of, look_up
+from tokenport_server.kernels.cpu.program import Operation, run
+from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32
 from tokenport_server.kernels.cpu.team import Team
-from tokenport_server.kernels.quantized import Quantized
 
-_NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
 _BATCH_ARRAYS = ("positions", "slots", "row_starts", "block_tables", "logit_rows")
-LINEARS = ("qkv", "out", "gate_up", "down")
-
-
-def _llama_layers(decoder: Decoder) -> list[tuple[Half, Attention, Half, Mlp]]:
-    layers = []
-    for halves in filter(None, decoder.layers):
-        match halves:
-            case Half(Norm(), Attention(rope=Rope()) as attention) as first, Half(Norm(), Mlp() as mlp) as second:
-                layers.append((first, attention, second, mlp))
-            case _:
-                raise NotImplementedError("its layers are not shaped like Llama's")
-    return layers
+_RUN = 24  # a longer run of rows with one adapter is cut, so that the threads share it
 
 
 class CpuDecoder:
     """Weights keep their size, and sums end in float32. The cache is float16, unless the model is float32.
 
-    With `reduce`, the weights are one shard: it sums each half-layer's output over the shards, in place.
+    With `reduce`, the description is one rank's: it sums a tensor over the ranks, in place.
     """
 
     def __init__(
@@ -48,136 +37,119 @@ class CpuDecoder:
     ) -> None:
         if not compiler.SUPPORTED:
             raise RuntimeError("the CPU kernels need AVX2 or a 64-bit Arm processor")
-        layers = _llama_layers(decoder)
-        first = layers[0][1]
-        self._linears = [dict(zip(LINEARS, (a.qkv, a.out, m.gate_up, m.down), strict=True)) for _, a, _, m in layers]
-        shape = self._shape = SimpleNamespace(
-            hidden=decoder.hidden,
-            vocab=decoder.vocab,
-            intermediate=layers[0][3].down.inputs,
-            heads=first.heads,
-            kv_heads=first.kv_heads,
-            head_dim=first.head_dim,
-            windows=[layer[1].window for layer in layers],
-        )
-        self._team, self._reduce = Team(threads), reduce
-        self._weights = Arena()
-        self._adapters: dict[int, Arena] = {}
-        self._low_ranks = np.zeros((len(shape.windows), len(LINEARS), 0, 4), np.int64)
-        self._rope = torch.tensor(first.rope.frequencies), first.rope.scale
+        program = self._program = build_program(decoder, reader)
+        self._kernels = np.array([_address(name) for name in program.kernels], np.int64)
+        self._team, self._reduce, self._vocab = Team(threads), reduce, decoder.vocab
+        self._top_k = max((router.top_k for router in find(Router, decoder)), default=0)
         self._cache_type = np.dtype(np.float32 if reader.dtype == torch.float32 else np.float16)
-        self._padded_dim = round_up(shape.head_dim, STRIP)
-        self._layers = np.zeros(len(shape.windows), records.LAYER)
-        for record, linears, (one, a, two, _) in zip(self._layers, self._linears, layers, strict=True):
-            for name, norm in zip(_NORMS, (one.norm, a.query_norm, a.key_norm, two.norm), strict=True):
-                record[name] = self._weights.floats(reader.vector(norm.weight)) if norm else 0
-            for name, linear in linears.items():
-                matrix = reader.matrix(linear)
-                record[name] = pack(self._weights, matrix.weight, matrix.bias, gated=name == "gate_up")
-        head = reader.matrix(decoder.head).weight
-        self._model = records.filled(
-            records.SHAPE,
-            hidden=shape.hidden,
-            kv_heads=shape.kv_heads,
-            group=shape.heads // shape.kv_heads,
-            head_dim=shape.head_dim,
-            padded_dim=self._padded_dim,
-            layers=len(self._layers),
-            final_norm=self._weights.floats(reader.vector(decoder.final_norm.weight)),
-            epsilon=decoder.final_norm.epsilon,
-            head=pack(self._weights, head),
-        )
-        self._embedding: Table | torch.Tensor | Quantized
-        if decoder.embedding == decoder.head and isinstance(head, torch.Tensor):
-            self._embedding = Table(self._weights, self._model["head"], head.dtype)
-        else:
-            self._embedding = reader.matrix(decoder.embedding).weight
+        self._adapters: dict[int, Bytes] = {}
+        self._low_ranks = np.zeros((1, 1 + sum(map(len, program.sites.values())), 4), np.int64)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return len(self._layers) * 2 * self._shape.kv_heads * self._padded_dim * self._cache_type.itemsize
+        return sum(2 * heads * dim for heads, dim in self._program.caches.values()) * self._cache_type.itemsize
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
-        table = np.pad(self._low_ranks, [(0, 0), (0, 0), (0, max(slot + 1 - self._low_ranks.shape[2], 0)), (0, 0)])
-        table[:, :, slot] = 0
-        arena = Arena()
-        for layer, linears in enumerate(self._linears):
-            for name, term in ((name, adapter[linear]) for name, linear in linears.items() if linear in adapter):
-                if len(term.a) > products.MAX_RANK:
-                    raise ValueError(f"its ranks on {name} add up to more than {products.MAX_RANK}")
-                a, b = pack_floats(arena, term.a), pack_floats(arena, term.b, gated=name == "gate_up")
-                table[layer, LINEARS.index(name), slot] = len(term.a), a["format"], a["address"], b["address"]
-        self._low_ranks, self._adapters[slot] = table, arena
-        self._layers = self._layers.copy()  # a late thread may still be reading the last step's
-        for index, name in enumerate(LINEARS):
-            self._layers[name]["low_ranks"] = [entries.ctypes.data for entries in table[:, index]]
+        arena, entries = Arena(), np.zeros_like(self._low_ranks[0])
+        for linear, term in adapter.items():
+            if len(term.a) > products.MAX_RANK:
+                raise ValueError(f"its ranks on {linear.parts[0].module} add up to more than {products.MAX_RANK}")
+            layout = Floats(FORMATS[term.a.dtype])
+            a = arena.add(layout.pack(term.a, gated=False))
+            for site in self._program.sites[linear]:
+                b = arena.add(layout.pack(term.b[site.outputs], site.gated))
+                entries[site.number] = len(term.a), layout.format, a, b
+        held = arena.seal()
+        entries[:, 2:] += held.ctypes.data
+        table = np.pad(self._low_ranks, [(0, max(slot + 1 - len(self._low_ranks), 0)), (0, 0), (0, 0)])
+        table[slot] = entries
+        self._low_ranks, self._adapters[slot] = table, held
 
     def allocate(self, capacity: Capacity) -> None:
-        shape, arena = self._shape, Arena()
-        caches = self._layers["cache"]
-        caches["format"] = FLOAT32 if self._cache_type == np.float32 else FLOAT16
-        caches["blocks"], caches["window"] = capacity.blocks, shape.windows
-        cache_shape = (len(self._layers), shape.kv_heads, capacity.blocks, 2, BLOCK_SIZE, self._padded_dim)
-        caches["address"] = [cache.ctypes.data for cache in arena.zeros(cache_shape, self._cache_type)]
-
-        frequencies, scale = self._rope
-        angles = torch.arange(capacity.context_length)[:, None].float() * frequencies.float()
-        self._model["rope"] = arena.floats(torch.cat([angles.cos(), angles.sin()], 1) * scale)
-
-        stride = row_stride(max(shape.hidden, shape.heads * shape.head_dim))
-        wide_stride = row_stride(max(shape.intermediate, (shape.heads + 2 * shape.kv_heads) * shape.head_dim))
-        level_bytes = level_stride(max(stride, wide_stride))
-        scratch = max(attention.scratch_floats(shape.heads // shape.kv_heads, self._padded_dim), products.BAND * STRIP)
+        program, rows = self._program, capacity.rows
+        self._caches = [
+            zeros((heads, capacity.blocks, 2, BLOCK_SIZE, dim), self._cache_type)
+            for heads, dim in program.caches.values()
+        ]
+        self._buffers: dict[str, NDArray[np.float32]] = {}
+        self._places = np.zeros((len(program.buffers) + 1, 2), np.int64)
+        for name, buffer in program.buffers.items():
+            self._make_buffer(name, *(0, buffer.width) if name == "logits" else (rows, row_stride(buffer.width)))
+        scratch_bytes = round_up(program.scratch_bytes, 128)
         segments = -(-capacity.context_length // attention.SEGMENT)
-        sizes = dict.fromkeys(("residual", "update", "normed", "attended"), (capacity.rows, stride)) | {
-            "wide": (capacity.rows, wide_stride),
-            "levels": (capacity.rows, level_bytes // 4),
-            "narrow": (capacity.rows, products.NARROW_STRIDE),
-            "queries": (capacity.rows, shape.heads * shape.head_dim),
-            "parts": (attention.SPLIT_ROWS * shape.heads * segments, self._padded_dim + attention.STATE_EXTRA),
-            "scratch": (self._team.size, scratch),
+        picks = rows * self._top_k
+        self._room: dict[str, NDArray[Any]] = {
+            "arena": program.arena,
+            "kernels": self._kernels,
+            "buffers": self._places,
+            "caches": np.array([cache.ctypes.data for cache in self._caches], np.int64),
+            "scratch": zeros((self._team.size, scratch_bytes), np.uint8),
+            "levels": zeros((rows, program.row_bytes), np.uint8),
+            "narrow": zeros((rows, products.NARROW_STRIDE)),
+            "parts": zeros((attention.SPLIT_ROWS * segments, program.state_floats)),
+            "picks": zeros((picks,), np.int32),
+            "bands": zeros((1 + 3 * picks,), np.int32),
         }
-        arrays = {name: arena.zeros(size) for name, size in sizes.items()}
-        self._work = records.filled(
-            records.WORK,
-            **{name: array.ctypes.data for name, array in arrays.items()},
-            stride=stride,
-            wide_stride=wide_stride,
-            level_stride=level_bytes,
-            scratch_floats=scratch,
+        self._step = records.filled(
+            records.STEP,
+            **{name: array.ctypes.data for name, array in self._room.items()},
+            cache_format=FLOAT32 if self._cache_type == np.float32 else FLOAT16,
+            blocks=capacity.blocks,
+            scratch_bytes=scratch_bytes,
+            products=self._low_ranks.shape[1],
         )
         self._capacity = capacity
-        self._buffers, self._residual, self._update = arena, arrays["residual"], arrays["update"]
-        self._logits = torch.empty(0, int(self._model["head"]["strips"]) * STRIP)
+
+    def _make_buffer(self, name: str, rows: int, stride: int) -> None:
+        buffer = self._program.buffers[name]
+        self._buffers[name] = zeros((rows * buffer.per_row, stride))
+        self._places[buffer.number] = self._buffers[name].ctypes.data, stride
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
+        program, limit = self._program, self._capacity
         rows, wanted, longest = len(batch.tokens), len(batch.logit_rows), batch.lengths.max()
-        limit = self._capacity
         if rows > limit.rows or longest > limit.context_length or batch.block_tables.max() >= limit.blocks:
             raise ValueError(f"the step does not fit {limit}")  # the kernels check no bounds
-        self._residual[:rows] = self._update[:rows] = 0
-        self._residual[:rows, : self._shape.hidden] = self._embedding[torch.from_numpy(batch.tokens)].float().numpy()
-        if wanted > len(self._logits):
-            self._logits = torch.empty(wanted, self._logits.shape[1])
+        for name, (table, scale) in program.tables.items():
+            values = look_up(program.arena, table, batch.tokens)
+            np.multiply(values, np.float32(scale), out=self._buffers[name][:rows, : values.shape[1]])
+        if wanted > len(self._buffers["logits"]):
+            self._make_buffer("logits", wanted, program.buffers["logits"].width)
+        steps, _arrays = self._steps(batch, longest)  # the steps hold the arrays' addresses
+        first, end = 0, program.length if wanted else program.cached
+        arguments = run, steps, program.arena, self._kernels, program.instructions
+        for stop in program.stops:
+            if self._reduce and stop.instruction < end:
+                self._team.run(*arguments, first, stop.instruction)
+                self._reduce(torch.from_numpy(self._buffers[stop.buffer][: wanted if stop.logit_rows_only else rows]))
+                first = stop.instruction
+        self._team.run(*arguments, first, end)
+        return torch.from_numpy(self._buffers["logits"][:wanted, : self._vocab]).contiguous()
+
+    def _steps(self, batch: PackedBatch, longest: int) -> tuple[NDArray[np.void], list[NDArray[np.int32]]]:
+        """The step of all rows, and that of the logit rows."""
         sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
-        runs = [(span.start, span.stop, slot) for span, slot in runs_of(batch)]
-        given = {name: getattr(batch, name) for name in _BATCH_ARRAYS} | {"sequences": sequences, "runs": runs}
-        arrays = {name: np.ascontiguousarray(array, np.int32) for name, array in given.items()}
-        step = records.filled(
-            records.STEP,
-            **{name: array.ctypes.data for name, array in arrays.items()},
-            rows=rows,
-            table_width=batch.block_tables.shape[1],
-            longest=longest,
-            logit_count=wanted,
-            run_count=len(runs),
-            logits=self._logits.data_ptr(),
-        )
-        first, head = 0, 2 * len(self._layers)
-        while self._reduce and first < head:
-            self._team.run(run_halves, self._model, self._layers, step, self._work, first, first)
-            self._reduce(torch.from_numpy(self._update[:rows]))
-            first += 1
-        self._team.run(run_halves, self._model, self._layers, step, self._work, first, head)
-        return self._logits[:wanted, : self._shape.vocab].contiguous()
+        given = {name: getattr(batch, name) for name in _BATCH_ARRAYS} | {"sequences": sequences}
+        arrays = [np.ascontiguousarray(array, np.int32) for array in given.values()]
+        steps = np.empty(2, records.STEP)
+        steps[0] = self._step
+        step = steps[0]
+        for name, array in zip(given, arrays, strict=True):
+            step[name] = array.ctypes.data
+        step["table_width"], step["longest"] = batch.block_tables.shape[1], longest
+        step["low_ranks"] = self._low_ranks.ctypes.data
+        steps[1] = step
+        steps["rows"] = len(batch.tokens), len(batch.logit_rows)
+        if spans := [(span.start, span.stop, slot) for span, slot in runs_of(batch)]:
+            narrowed = [(*batch.logit_rows.searchsorted([top, end]).tolist(), slot) for top, end, slot in spans]
+            for step, each in ((steps[0], spans), (steps[1], narrowed)):
+                runs = [(i, min(i + _RUN, end), slot) for top, end, slot in each for i in range(top, end, _RUN)]
+                arrays.append(np.array(runs, np.int32))
+                step["runs"], step["run_count"] = arrays[-1].ctypes.data, len(runs)
+        return steps, arrays
+
+
+def _address(name: KernelName) -> int:
+    """A kernel is compiled, or loaded from the cache, when it is first asked for."""
+    return (name.compiled if isinstance(name, Operation) else kernels_of(name[0])[name[1]]).address

@@ -60,7 +60,10 @@ class GgufCheckpoint(Checkpoint):
 
     def check_room(self, device: torch.device, dtype: torch.dtype, *, fused: bool = False) -> None:
         tensors = self._file.tensors.values()
-        stored, held = sum(tensor.nbytes for tensor in tensors), sum(self._held(t, dtype, fused) for t in tensors)
+        stored, held = (
+            sum(tensor.nbytes for tensor in tensors),
+            sum(self._held(t, device, dtype, fused) for t in tensors),
+        )
         sizes = f"{format_bytes(held)}, {held / stored:.2f} times their {format_bytes(stored)} in the file"
         if held > (free := free_memory(device)):
             raise MemoryShortage(
@@ -70,10 +73,11 @@ class GgufCheckpoint(Checkpoint):
         if held > 1.01 * stored:
             _log.warning(f"The weights are widened to {sizes}. {_OTHER_ENGINE} runs them as they are.")
 
-    def _held(self, tensor: StoredTensor, dtype: torch.dtype, fused: bool) -> int:
+    def _held(self, tensor: StoredTensor, device: torch.device, dtype: torch.dtype, fused: bool) -> int:
         """A tensor's bytes in memory. Only the fused decoder keeps a stack of experts packed."""
         packed = self._is_ours and has_codes(tensor) and (fused or len(tensor.shape) == 2)
-        return int(math.prod(tensor.shape) * (held_bits([tensor.type]) if packed else 8 * dtype.itemsize) / 8)
+        bits = held_bits(tensor.type, fused and device.type == "cpu") if packed else 8 * dtype.itemsize
+        return int(math.prod(tensor.shape) * bits / 8)
 
     def _read_config(self) -> PreTrainedConfig:
         file = self._file

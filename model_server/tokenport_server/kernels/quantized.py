@@ -1,7 +1,7 @@
 """Integer weights in one plain form. Every checkpoint format is read into it, and every kernel packs from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +9,22 @@ from torch import Tensor
 
 GROUP = 32  # inputs that share a scale, in weights that are quantized here
 SHORTEST_GROUP = 16  # the kernels take its multiples, which are whole vectors
+STEPPED_BLOCK = 256  # inputs whose `Steps` share a unit
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Scales as GGUF's K-quants hold them: each is a small count of its block's unit.
+
+    With offsets, each group has a second count and unit, for the value of its lowest code, and no count is negative.
+    """
+
+    bits: int  # of a count
+    counts: Tensor  # [outputs, groups, 1 or 2] int8
+    units: Tensor  # [outputs, blocks, 1 or 2] float16
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Steps":
+        return Steps(self.bits, change(self.counts), change(self.units))
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,9 @@ class Quantized:
     offsets: Tensor | None = None  # [outputs, groups]
     order: Tensor | None = None  # [inputs]; None if the columns are in the inputs' order
     table: tuple[int, ...] | None = None  # with 4 bits: a code stands for `table[code + 8]`, which fits 8 signed bits
+    # What lets the CPU decoder hold it as narrow as its file does. Other kernels may ignore both.
+    width: int = 0  # if not 0, the codes fit so many signed bits, fewer than `bits`
+    steps: Steps | None = None  # the scales and offsets again, before they were multiplied out and rounded
 
     @property
     def shape(self) -> torch.Size:
@@ -35,7 +54,8 @@ class Quantized:
 
     def __getitem__(self, outputs: Tensor | slice) -> "Quantized":
         offsets = None if self.offsets is None else self.offsets[outputs]
-        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], offsets=offsets)
+        steps = self.steps and self.steps.map(lambda each: each[outputs])
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], offsets=offsets, steps=steps)
 
     def columns(self, start: int, stop: int) -> "Quantized":
         """Where the cut goes through a group, all groups get shorter and their scales are repeated."""
@@ -46,13 +66,18 @@ class Quantized:
         if sources[0] == sources[-1]:  # one scale for the whole row, as FP8 often has
             sources = sources[:1]
         offsets = None if self.offsets is None else self.offsets[:, sources]
-        return replace(self, codes=self.codes[:, start:stop], scales=self.scales[:, sources], offsets=offsets)
+        steps, inputs = None, self.shape[1]
+        if self.steps and start % STEPPED_BLOCK == stop % STEPPED_BLOCK == 0:
+            steps = self.steps.map(lambda t: t[:, start * t.shape[1] // inputs : stop * t.shape[1] // inputs])
+        codes, scales = self.codes[:, start:stop], self.scales[:, sources]
+        return replace(self, codes=codes, scales=scales, offsets=offsets, steps=steps)
 
     def to(self, device: torch.device) -> "Quantized":
         """A contiguous copy."""
         tensors = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
         copies = {n: t.to(device, copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()}
-        return replace(self, **copies)  # type: ignore[arg-type]
+        steps = self.steps.map(lambda each: each.clone()) if self.steps and device.type == "cpu" else None
+        return replace(self, steps=steps, **copies)  # type: ignore[arg-type]
 
     def without_table(self) -> "Quantized":
         """The same weights, with 8 bits where there was a table."""
@@ -87,7 +112,17 @@ def join(parts: Sequence[Quantized]) -> Quantized:
     if any(part.offsets is not None for part in parts):
         offsets = regrouped([torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts])
     codes, scales = torch.cat([part.codes for part in parts]), regrouped([part.scales for part in parts])
-    return Quantized(codes, max(part.bits for part in parts), scales, offsets, first.order, first.table)
+    bits, width = max(part.bits for part in parts), max(part.width or part.bits for part in parts)
+    return Quantized(codes, bits, scales, offsets, first.order, first.table, width % bits, _joined_steps(parts))
+
+
+def _joined_steps(parts: Sequence[Quantized]) -> Steps | None:
+    """Only those of one format can be joined."""
+    steps = [part.steps for part in parts if part.steps]
+    formats = {(part.width, part.steps.bits, part.steps.counts.shape[1:]) for part in parts if part.steps}
+    if len(steps) < len(parts) or len(formats) > 1:
+        return None
+    return Steps(steps[0].bits, torch.cat([each.counts for each in steps]), torch.cat([each.units for each in steps]))
 
 
 def _same(order: Tensor | None, other: Tensor | None) -> bool:

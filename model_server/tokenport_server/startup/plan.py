@@ -30,6 +30,7 @@ class Plan:
     whole: Decoder
     trial: Decoder  # one layer of each kind, with a short window, on the first tokens of the vocabulary
     trial_config: Any
+    quantized: bool
 
 
 def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dtype: torch.dtype) -> Plan:
@@ -51,7 +52,7 @@ def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dty
     if (rope := small.rope_parameters).get("rope_type") == "longrope":  # the table that is served, whatever the length
         table = rope["long_factor" if context > rope["original_max_position_embeddings"] else "short_factor"]
         rope |= {"long_factor": table, "short_factor": table}
-    return Plan(source, whole, _trial(describe(small, LENGTH, tied=tied)), small)
+    return Plan(source, whole, _trial(describe(small, LENGTH, tied=tied)), small, bool(checkpoint.quantization))
 
 
 def reference_probe(plan: Plan, max_positions: int | None, device: torch.device, dtype: torch.dtype) -> Probe:
@@ -64,7 +65,9 @@ def reference_probe(plan: Plan, max_positions: int | None, device: torch.device,
         if not halves:
             model.model.layers[index] = _Skipped()
     fill(model, plan.source, torch.device("cpu"), dtype, packed=False)
-    return Probe(model, max_positions, arithmetic=torch.float32 if device.type == "cpu" else dtype)
+    # On a CPU, sums are as good as float32's, but 8-bit activations are no better than bfloat16's.
+    on_cpu = torch.bfloat16 if plan.quantized and dtype != torch.float32 else torch.float32
+    return Probe(model, max_positions, arithmetic=on_cpu if device.type == "cpu" else dtype)
 
 
 class _Skipped(nn.Module):

@@ -52,11 +52,12 @@ def test_layers_beside_an_unquantized_one_are_widened_to_join_it(tmp_path):
     assert_serves(tmp_path, model, "fused", "gptq-4bit")
 
 
-def test_layers_that_cannot_be_joined_take_the_paged_runner(tmp_path, caplog):
+@pytest.mark.parametrize(("layer", "way"), [("1.self_attn.k", "fused"), ("1.mlp.up", "paged")])
+def test_only_a_gate_and_its_up_projection_must_share_their_order(tmp_path, caplog, layer, way):
     model = tiny_model("llama")
-    save_gptq(tmp_path, model, act_order=True, layers=lambda name: {"seed": 1} if "1.self_attn.k" in name else {})
-    assert_serves(tmp_path, model, "paged", "gptq-4bit")
-    assert "read the same inputs" in caplog.text
+    save_gptq(tmp_path, model, act_order=True, layers=lambda name: {"seed": 1} if layer in name else {})
+    assert_serves(tmp_path, model, way, "gptq-4bit")
+    assert ("read the same inputs" in caplog.text) == (way == "paged")
 
 
 @pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2", "per-sequence")])
@@ -235,7 +236,8 @@ def test_quantized_experts_are_served(tmp_path, name, block, parts):
                 packed = gptq_tensors(weight, 4, 32, act_order=True)
                 tensors |= {f"{module}.{index}.{part}.{last}": each.contiguous() for last, each in packed.items()}
     save_file({key.replace("mlp", block): each for key, each in tensors.items()}, tmp_path / "model.safetensors")
-    assert_serves(tmp_path, model, "paged", "gptq-4bit")
+    assert_serves(tmp_path, model, "fused", "gptq-4bit")
+    assert_serves(tmp_path, model, "paged", "gptq-4bit", runner="paged")
 
 
 def test_a_quantized_module_is_passed_over_only_if_the_model_has_no_use_for_it(folder):
@@ -248,4 +250,5 @@ def test_a_quantized_module_is_passed_over_only_if_the_model_has_no_use_for_it(f
     add("mtp.fc", torch.ones(64, 64))
     assert start(folder).info.runner == "fused"
     add("model.embed_tokens", tensors.pop("model.embed_tokens.weight"))
-    assert_refused(folder, "embed_tokens.weight is quantized, and is not")
+    assert start(folder).info.runner == "fused"
+    assert_refused(folder, "embed_tokens.weight is quantized, and is not", runner="paged")

@@ -8,7 +8,7 @@ from tests.gguf.files import round_like, write_model
 from tests.models.quantized.packing import gap, save_awq, save_gptq
 from tests.runners.driving import start
 from tests.tiny_models import tiny_model
-from tokenport_server.decoder import cpu
+from tokenport_server.decoder import cpu_program
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.kernels import reference
 from tokenport_server.startup import loaded
@@ -39,17 +39,18 @@ def tensors_in(holder):
     ids=["Q8_0", "Q4_0", "GPTQ", "AWQ"],
 )
 def test_the_cpu_kernels_get_codes(tmp_path, monkeypatch, save, bits, head_bits):
-    packed, pack = [], cpu.pack
+    packed, pack = [], cpu_program.pack
 
-    def watched(arena, weight, *others, **named):
-        packed.append(getattr(weight, "bits", None))
-        return pack(arena, weight, *others, **named)
+    def watched(*given, **named):
+        matrices = pack(*given, **named)
+        packed.extend(getattr(matrix.layout, "bits", None) for matrix in matrices)
+        return matrices
 
-    monkeypatch.setattr(cpu, "pack", watched)
+    monkeypatch.setattr(cpu_program, "pack", watched)
     model = tiny_model("llama")
-    started = start(save(tmp_path, model) or tmp_path)
+    started = start(save(tmp_path, model) or tmp_path, dtype="float32")
     assert started.info.runner == "fused"
-    assert packed[-9:] == [bits] * 8 + [head_bits]  # four products in each of two layers
+    assert packed[-9:] == [head_bits] + [bits] * 8  # the tied embedding, then four products in each of two layers
     assert gap(started, model) < CLOSE
 
 

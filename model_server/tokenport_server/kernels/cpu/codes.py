@@ -1,157 +1,159 @@
-"""The micro-kernel for integer weights, or codes.
+"""The layout of quantized weights, or codes, which keeps each format at its own width.
 
-The activations are 16-bit levels. Levels times codes are summed as integers, two inputs to an instruction, which is
-twice the rate of floats. Each group's sum is then scaled.
-
-A panel's codes come four inputs at a time, as four vectors of [LANES columns, 2 inputs]: both halves of the panel for
-one pair of inputs, and then for the next pair. With 4 bits, they are the four nibbles of one vector's 16-bit lanes.
-With 8 or 4 bits, each group begins with PANEL float16 scales, and a row of levels has one unit. With 16 it is the other
-way round: each group of levels has a unit, and a column has one scale.
+A strip is a run of blocks, each with the scales and then the codes of its 32 columns. Codes are held without a sign,
+plus half of their range. Eight runs of codes that have b bits take b runs of bytes, in planes of 4, 2 and 1 bits.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
-from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+from torch import Tensor
 
-from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, Record
-from tokenport_server.kernels.cpu.records import MATRIX
-from tokenport_server.kernels.cpu.strips import (
-    FLOAT16,
-    INT4,
-    INT8,
-    INT16,
-    PANEL,
-    PANELS,
-    STRIP,
-    Strip,
-    emit_cases,
-    float_strip,
-    load_panel,
-    multiply,
-    plain_loop,
-    prefetch,
-    stride_from,
-    strip_type,
-)
-from tokenport_server.kernels.cpu.vectors import (
-    F32,
-    FLOATS,
-    I8,
-    I16,
-    I32,
-    I64,
-    WORDS,
-    advance,
-    at,
-    call,
-    floats,
-    fma,
-    instruction,
-    linked,
-    load,
-    pointer,
-    repeat,
-    splat,
-    store,
-)
+from tokenport_server.kernels.cpu.layout import as_bits, in_strips
+from tokenport_server.kernels.cpu.strips import STRIP
+from tokenport_server.kernels.quantized import SHORTEST_GROUP, STEPPED_BLOCK, Quantized
 
-_TILE_ROWS = REGISTERS // 4
-_BITS = (16, 8, 4)  # of each format, from INT16
-_PAIRS = ir.VectorType(I16, 2 * LANES)
+SPAN = 32  # inputs whose levels share a unit
+_GROUPS = (256, 128, 64, 32, SHORTEST_GROUP)
 
 
-def _pair_products(builder: ir.IRBuilder, codes: ir.Value, levels: ir.Value) -> ir.Value:
-    if PAIR_PRODUCT:
-        return call(builder, PAIR_PRODUCT, WORDS, codes, levels)
-    products = []
-    for first in range(2):
-        lanes = WORDS(list(range(first, 2 * LANES, 2)))
-        products.append(
-            builder.mul(*(builder.sext(builder.shuffle_vector(v, v, lanes), WORDS) for v in (codes, levels)))
-        )
-    return builder.add(*products)
+class Codes(Struct, frozen=True, tag=True):
+    bits: int
+    group: int  # inputs that share a scale
+    offsets: bool = False
+    table: tuple[int, ...] | None = None
+    step_bits: int = 0  # if not 0, scales and offsets are `Steps` of so many bits, and a block holds their units
+    exponents: bool = False  # a scale is a power of two, held as a float32's exponent
+    passes: int = 1  # a second multiplies what the rounding of the activations left over, which makes 16 bits in all
 
+    @staticmethod
+    def of(weight: Quantized, passes: int) -> "Codes":
+        if weight.group % SHORTEST_GROUP:
+            raise ValueError(f"the CPU kernels need groups of a multiple of {SHORTEST_GROUP}, not {weight.group}")
+        group, offsets = next(size for size in _GROUPS if weight.group % size == 0), weight.offsets is not None
+        exponents = weight.table is not None and not offsets and not weight.steps and _powers_of_two(weight.scales)
+        step_bits = weight.steps.bits if weight.steps else 0
+        return Codes(weight.width or weight.bits, group, offsets, weight.table, step_bits, exponents, passes)
 
-def _load_codes(builder: ir.IRBuilder, address: ir.Value, number_format: int, index: int) -> ir.Value:
-    if number_format == INT16:
-        return builder.load(builder.gep(at(builder, address, _PAIRS), [I64(index)]), align=2)
-    if number_format == INT8:
-        first = at(builder, address, ir.VectorType(I8, 2 * LANES))
-        return builder.sext(builder.load(builder.gep(first, [I64(index)]), align=1), _PAIRS)
-    nibbles = builder.load(at(builder, address, _PAIRS), align=1)
-    return builder.ashr(builder.shl(nibbles, _PAIRS([12 - 4 * index] * 2 * LANES)), _PAIRS([12] * 2 * LANES))
+    @property
+    def block(self) -> int:
+        """Its inputs."""
+        return STEPPED_BLOCK if self.step_bits else max(self.group, SPAN)
 
+    @property
+    def block_type(self) -> "np.dtype[np.void]":
+        return _block_type(self)
 
-def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_format: int, rows: int) -> None:
-    levels, stride, strip_value, group_size, out, fetch, fetch_step = operands
-    strip, offset = Strip(*cgutils.unpack_tuple(builder, strip_value)), partial(stride_from, builder)
-    quad_bytes, quads = _BITS[number_format - INT16] * PANEL // 2, builder.lshr(group_size, I64(2))
-    lines = max(quad_bytes // 64, 1)
-    cells = [(row, column) for row in range(rows) for column in range(2)]
-    totals = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-    with plain_loop(builder, strip.depth) as group:
-        start = offset(strip.address, group, strip.row_stride)
-        sums = {cell: cgutils.alloca_once_value(builder, WORDS(None)) for cell in cells}
-        with plain_loop(builder, quads) as quad:
-            done = offset(quad, group, quads)
-            for line in range(lines):
-                prefetch(builder, offset(fetch, offset(I64(line), done, I64(lines)), fetch_step))
-            source = offset(builder.add(start, I64(0 if number_format == INT16 else 2 * PANEL)), quad, I64(quad_bytes))
-            for pair in range(2):
-                codes = [_load_codes(builder, source, number_format, 2 * pair + column) for column in range(2)]
-                first = offset(builder.add(levels, I64(4 * pair)), done, I64(8))
-                for row, column in cells:
-                    word = builder.load(at(builder, offset(first, I64(row), stride), I32))
-                    products = _pair_products(builder, codes[column], builder.bitcast(repeat(builder, word), _PAIRS))
-                    builder.store(builder.add(builder.load(sums[row, column]), products), sums[row, column])
-        if number_format == INT16:
-            unit = offset(levels, offset(group, strip.depth, group_size), I64(4))
-            factors = [repeat(builder, builder.load(at(builder, offset(unit, I64(r), stride), F32))) for r, _ in cells]
+    def start_of(self, field: str) -> int:
+        """In a block."""
+        return (self.block_type.fields or {})[field][1]
+
+    @property
+    def entry_bytes(self) -> int:
+        """Of one row's span: its levels, their unit, and a sum of levels for each group in it."""
+        return SPAN + 4 + 4 * max(SPAN // self.group, 1)
+
+    def row_bytes(self, inputs: int) -> int:
+        return -(-inputs // SPAN) * self.passes * self.entry_bytes
+
+    def pack(self, weight: Quantized, gated: bool) -> NDArray[Any]:
+        def arranged(values: NDArray[Any]) -> NDArray[Any]:
+            """[outputs, blocks, ...] as [strips, blocks, ..., STRIP]."""
+            return np.moveaxis(in_strips(values, gated), 1, -1)
+
+        outputs, count = len(weight.codes), -(-weight.shape[1] // self.block)
+        codes = _padded(as_bits(weight.codes) + np.uint8(1 << self.bits - 1), count * self.block)
+        quads = codes.view(np.uint32).reshape(outputs, count, -1, 8)
+        fields = {"codes": _to_planes(arranged(quads), self.bits)}
+        if steps := weight.steps:
+            counts = as_bits(steps.counts) + np.uint8(0 if self.offsets else 1 << steps.bits - 1)
+            runs = arranged(counts.reshape(outputs, count, 8, -1))
+            fields["steps"] = _to_planes(runs.reshape(*runs.shape[:3], -1), steps.bits)
+            fields["scales"] = arranged(steps.units.numpy()[:, :, None])
         else:
-            factors = load_panel(builder, start, FLOAT16) * rows
-        for cell, factor in zip(cells, factors, strict=True):
-            whole = builder.sitofp(builder.load(sums[cell]), FLOATS)
-            builder.store(fma(builder, whole, factor, builder.load(totals[cell])), totals[cell])
-    for row, column in cells:
-        store(builder, advance(builder, out, I64(row * STRIP + column * LANES)), builder.load(totals[row, column]))
+            kinds = [weight.scales] + ([] if weight.offsets is None else [weight.offsets])
+            values = torch.stack([each.float() for each in kinds], 2).repeat_interleave(weight.group // self.group, 1)
+            held = (values.view(torch.int32) >> 23).to(torch.uint8) if self.exponents else values.half()
+            groups = _padded(held.numpy(), count * self.block // self.group)
+            fields["scales"] = arranged(groups.reshape(outputs, count, -1, len(kinds)))
+        blocks = np.empty((len(fields["codes"]), count), self.block_type)
+        for name, field in fields.items():
+            blocks[name] = field
+        return blocks
+
+    def unpack(self, strips: NDArray[np.uint8], outputs: NDArray[np.int32]) -> NDArray[np.float32]:
+        blocks, (strip, column) = strips.view(self.block_type), np.divmod(outputs, STRIP)
+        shape = len(outputs), blocks.shape[1], self.block // self.group, -1
+        quads = _from_planes(blocks["codes"][strip, ..., column][..., None], self.bits)
+        codes, middle = np.ascontiguousarray(quads[..., 0]).view(np.uint8).reshape(shape), 1 << self.bits - 1
+        values = np.array(self.table, np.float32)[codes] if self.table else codes - np.float32(middle)
+        held = blocks["scales"][strip, ..., column]
+        scales = (held.astype(np.uint32) << 23).view(np.float32) if self.exponents else held.astype(np.float32)
+        if self.step_bits:
+            planes = blocks["steps"].reshape(*blocks.shape, self.step_bits, -1, STRIP)[strip, ..., column]
+            counts = _from_planes(planes, self.step_bits).reshape(shape).astype(np.float32)
+            scales = scales * (counts if self.offsets else counts - (1 << self.step_bits - 1))
+            values += middle if self.offsets else 0
+        values *= scales[..., :1]
+        return (values + scales[..., 1:] if self.offsets else values).reshape(len(outputs), -1)
 
 
-_int = types.int64
+@cache
+def _block_type(layout: Codes) -> "np.dtype[np.void]":
+    kinds, groups = 1 + layout.offsets, layout.block // layout.group
+    scales = ("scales", np.uint8 if layout.exponents else np.float16, (1 if layout.step_bits else groups, kinds, STRIP))
+    steps = ("steps", np.uint8, (layout.step_bits, groups * kinds // 8 * STRIP))
+    codes = ("codes", np.uint32, (layout.block // SPAN, layout.bits, STRIP))  # a word is four inputs of one column
+    return np.dtype([scales, steps, codes] if layout.step_bits else [scales, codes])
 
 
-@instruction(types.void, _int, _int, _int, strip_type, _int, pointer, _int, _int)
-def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
-    emit_cases(builder, operands[2], (INT16, INT8, INT4), rows, _TILE_ROWS, partial(_emit_tile, builder, operands))
+def _powers_of_two(scales: Tensor) -> bool:
+    """Those too small for an exponent count as zero."""
+    values = scales.float()
+    return bool(((values.view(torch.int32) & ~0x7F800000 == 0) | (values >= 0) & (values < 2.0**-126)).all())
 
 
-@linked(from_dtype(MATRIX), _int, _int, _int, _int, pointer)
-def multiply_codes(matrix: Record, index: int, levels: int, stride: int, rows: int, out: Pointer) -> None:
-    """out[rows, STRIP] = the rounded rows @ one strip of the matrix."""
-    groups = matrix.inputs // matrix.group
-    bits = _BITS[matrix.format - INT16]
-    group_bytes = PANEL * (matrix.group * bits // 8 + (0 if matrix.format == INT16 else 2))
-    size = groups * group_bytes
-    tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
-    fetches = tiles * matrix.inputs // 4 * max(bits * PANEL // 128, 1)  # one for each cache line that is read
-    fetch_step = (size + fetches - 1) // fetches
-    for panel in range(PANELS):
-        address = matrix.address + (index * PANELS + panel) * size
-        strip = Strip(address, matrix.format, groups, group_bytes, 0, address + size)
-        row = 0
-        for tile in range(tiles):
-            count = (rows - row) // (tiles - tile)
-            target, fetch = out + (row * STRIP + panel * PANEL), strip.following + size * tile // tiles
-            _tile(count, levels + row * stride, stride, strip, matrix.group, target, fetch, fetch_step)
-            row += count
-    summaries = floats(levels + 4 * matrix.inputs)
-    if matrix.offsets:
-        multiply(
-            summaries + 1, stride // 4, rows, float_strip(matrix.offsets, FLOAT16, groups, index), out, STRIP, True
-        )
-    scales = matrix.scales
-    for row in range(rows):
-        for i in range(0, STRIP, LANES):
-            factor = load(floats(scales) + (index * STRIP + i)) if scales else splat(summaries[row * stride // 4])
-            store(out + (row * STRIP + i), load(out + (row * STRIP + i)) * factor)
+def _padded(values: NDArray[Any], size: int) -> NDArray[Any]:
+    missing = size - values.shape[1]
+    return np.pad(values, [(0, 0), (0, missing)] + [(0, 0)] * (values.ndim - 2)) if missing else values
+
+
+def pieces(bits: int, run: int) -> Iterator[tuple[int, int, int, int]]:
+    """Where one of eight runs is held. Each piece is (plane, shift in the plane, width, shift in the value)."""
+    plane = done = 0
+    for width in (8, 4, 2, 1):
+        if bits & width:
+            yield plane + run * width // 8, run * width % 8, width, done
+            plane, done = plane + width, done + width
+
+
+def _mask(width: int, dtype: "np.dtype[Any]") -> Any:
+    """The lowest bits of each byte."""
+    return np.full(dtype.itemsize, (1 << width) - 1, np.uint8).view(dtype)[0]
+
+
+def _to_planes(runs: NDArray[Any], bits: int) -> NDArray[Any]:
+    """[..., 8, n] as [..., bits, n]."""
+    if bits == 8:
+        return runs
+    planes = np.zeros_like(runs[..., :bits, :], order="C")
+    for run in range(8):
+        values = np.ascontiguousarray(runs[..., run, :])
+        for plane, shift, width, place in pieces(bits, run):
+            planes[..., plane, :] |= (values >> place & _mask(width, runs.dtype)) << shift
+    return planes
+
+
+def _from_planes(planes: NDArray[Any], bits: int) -> NDArray[Any]:
+    if bits == 8:
+        return planes
+    runs = np.zeros((*planes.shape[:-2], 8, planes.shape[-1]), planes.dtype)
+    for piece in zip(*(pieces(bits, run) for run in range(8)), strict=True):
+        sources, shifts, widths, places = np.array(piece, planes.dtype).T
+        runs |= (planes[..., sources, :] >> shifts[:, None] & _mask(int(widths[0]), planes.dtype)) << places[0]
+    return runs

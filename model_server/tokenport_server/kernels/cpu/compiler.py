@@ -25,6 +25,10 @@ SUPPORTED = {"avx2", "fma", "f16c"} <= FEATURES or llvm.get_process_triple().sta
 LANES, REGISTERS = (16, 32) if "avx512bw" in FEATURES else (8, 16)
 # Multiplies 16-bit lanes and adds each pair, where one instruction does.
 PAIR_PRODUCT = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd" if X86 else None
+# How bytes are multiplied and added four at a time. Without any, LLVM widens them first.
+BYTE_PRODUCT = "maddubs" if X86 else "sdot" if "dotprod" in FEATURES else None
+if FEATURES & ({"avx512vnni"} if LANES == 16 else {"avxvnni"}):
+    BYTE_PRODUCT = "vnni"
 
 # Kernels work on memory that Python owns, so they need no reference counts.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -41,8 +45,12 @@ def entry(function: Callable[..., Any]) -> Kernel:
         return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
 
 
-def compile_apart(function: Callable[..., Any], signature: Any) -> Any:
-    """Compile a kernel now, into a function with C's calling convention."""
+def compile_apart(function: Callable[..., Any], signature: Any, variant: str = "") -> Any:
+    """Compile a kernel now, into a function with C's calling convention.
+
+    Closures of one function each need a `variant`, or their cached symbols could clash.
+    """
+    function.__qualname__ += hashlib.sha256(variant.encode()).hexdigest()[:16] if variant else ""
     with _cache_folder():
         return numba.cfunc(signature, cache=True, _nrt=False, error_model="numpy")(function)
 

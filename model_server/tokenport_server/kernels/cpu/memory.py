@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
+
+Bytes = NDArray[np.uint8]
 
 _CHUNK = 64 << 20
 _ALIGNMENT = 128
@@ -20,31 +21,35 @@ def row_stride(width: int) -> int:
     return round_up(width, 32) + 16
 
 
-class Arena:
-    """Hands out aligned, zeroed arrays that live as long as it does.
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """An aligned array. numpy backs a large one with huge pages, which cost nothing until they are touched."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
-    They are cut from large chunks, which numpy backs with huge pages and which cost nothing until they are touched.
-    """
+
+class Arena:
+    """Collects arrays into one run of bytes, which works at any address. Each is known by its offset, never 0."""
 
     def __init__(self) -> None:
-        self._chunks: list[NDArray[np.uint8]] = []
-        self._free = np.zeros(0, np.uint8)
+        self._chunks: list[tuple[int, Bytes]] = []  # each one's offset and bytes; the next may begin before its end
+        self._size = _ALIGNMENT
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            self._chunks.append(np.zeros(max(size + _ALIGNMENT, _CHUNK), np.uint8))
-            self._free = self._chunks[-1][-self._chunks[-1].ctypes.data % _ALIGNMENT :]
-        array, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
-        return array.view(dtype).reshape(shape)
+    def add(self, values: NDArray[Any] | np.void, *, aligned: bool = True) -> int:
+        """Unless it is `aligned`, the copy follows the last one with no gap."""
+        offset = round_up(self._size, _ALIGNMENT) if aligned else self._size
+        if not self._chunks or offset + values.nbytes > self._chunks[-1][0] + len(self._chunks[-1][1]):
+            self._chunks.append((offset, zeros((max(values.nbytes, _CHUNK),), np.uint8)))
+        start, chunk = self._chunks[-1]
+        chunk[offset - start :][: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+        self._size = offset + values.nbytes
+        return offset
 
-    def at(self, address: int, size: int) -> NDArray[np.uint8]:
-        """The bytes of an array that was handed out."""
-        chunk = next(chunk for chunk in self._chunks if 0 <= address - chunk.ctypes.data < len(chunk))
-        return chunk[address - chunk.ctypes.data :][:size]
-
-    def floats(self, values: torch.Tensor) -> int:
-        """The address of a copy that is padded with zeros to whole strips."""
-        copy = self.zeros((round_up(values.numel(), 32),))
-        copy[: values.numel()] = values.detach().float().flatten().numpy()
-        return copy.ctypes.data
+    def seal(self) -> Bytes:
+        """Each chunk is freed once it is copied, so the bytes are never held twice."""
+        whole, end = zeros((self._size,), np.uint8), self._size
+        while self._chunks:
+            start, chunk = self._chunks.pop()
+            used = chunk[: end - start]
+            whole[start : start + len(used)], end = used, start
+        return whole

@@ -1,39 +1,78 @@
-"""What Python tells the decoder's kernels. An array is given by its address, and an absent one by 0."""
+"""What Python tells the decoder's kernels.
+
+A STEP holds addresses. All other records lie in the arena with the weights, and hold none: an array is its offset in
+the arena, and a buffer, a cache or a kernel is its number in one of the step's tables. An absent array or buffer is 0.
+"""
 
 from typing import Any
 
 import numpy as np
 
 
-def _record(integers: str, **others: "type | np.dtype[np.void]") -> "np.dtype[np.void]":
-    return np.dtype([(name, np.int64) for name in integers.split()] + list(others.items()), align=True)
+def _record(integers: str, floats: str = "", **others: "np.dtype[np.void]") -> "np.dtype[np.void]":
+    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float32) for name in floats.split()]
+    return np.dtype([*fields, *others.items()], align=True)
 
 
-# Packed weights. `group`, `scales`, `offsets` and `order` are for integer codes. `low_ranks` has an entry per adapter.
-MATRIX = _record("address format strips inputs gated bias group scales offsets order low_ranks")
-
-# A layer's cache is [kv_heads, blocks, keys and values, 32 * padded_dim].
-CACHE = _record("address format blocks window")
-
-LAYER = _record(
-    "attention_norm query_norm key_norm mlp_norm", qkv=MATRIX, out=MATRIX, gate_up=MATRIX, down=MATRIX, cache=CACHE
-)
-
-SHAPE = _record("hidden kv_heads group head_dim padded_dim layers rope final_norm", epsilon=np.float32, head=MATRIX)
-
-# As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length. Each of the `runs`
-# is (first row, end row, slot): rows that share an adapter.
 STEP = _record(
-    "positions slots sequences row_starts block_tables logit_rows runs"
-    " rows table_width longest logit_count run_count logits"
+    # The arena, and the tables. A buffer's entry is its address and the floats from one of its rows to the next.
+    "arena kernels buffers caches cache_format blocks"
+    # Room that operations use in turn. Each thread has `scratch_bytes` of its own.
+    " scratch scratch_bytes levels narrow parts picks bands"
+    # By adapter slot and product, a low-rank term: its rank, its format and its two factors' addresses.
+    " low_ranks products"
+    # As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length.
+    " rows positions slots sequences row_starts block_tables table_width longest logit_rows"
+    # Each run is (first row, end row, slot): rows that share an adapter.
+    " runs run_count"
 )
 
-# A step's buffers. A half adds `update` to `residual`, and leaves its own output in `update`. Rows of `wide` are
-# `wide_stride` apart and the others `stride`. `queries` is [kv_heads, rows, group, head_dim].
-WORK = _record(
-    "residual update normed attended stride wide wide_stride queries parts scratch scratch_floats"
-    " levels level_stride narrow"
+# One entry of a program. If `by_row` is not 0, so many entries from this one share a phase whose items are rows.
+# With `logit_rows_only`, the step's rows are those whose logits are wanted.
+INSTRUCTION = _record("kernel record by_row logit_rows_only")
+
+# Packed weights, as `count` strips of `strip_bytes`, and the two kernels of their layout. A row of inputs takes
+# `row_bytes` as the layout's levels. Level i is of input `order[i]`, or zero if that is negative.
+MATRIX = _record("strips count strip_bytes inputs row_bytes round_row multiply bias order order_size")
+
+NORM = _record("weight width", "epsilon")  # a width of 0 is no norm
+ACTIVATION = _record("", "slope cubic up_offset limit")
+
+# target[:, column:] = source @ matrix, in bands of up to `band` rows. With `top_k`, there is a matrix for each of the
+# `experts`, and the rows are their picks, which `gathers` takes from the step's rows. A `gated` matrix has 16 gates and
+# their 16 up projections in each strip. With `ups`, all outputs are gates, for that buffer from `up_column`.
+PRODUCT = _record(
+    "source target column matrices band number experts top_k gathers gated ups up_column",
+    "scale softcap",
+    activation=ACTIVATION,
 )
+
+# target = (base + scale * norm(source)) * total_scale, for each of a row's pieces.
+ADD_NORM = _record("target base source pieces width", "scale total_scale", norm=NORM)
+
+KEEP = _record("buffer width")
+
+# target = the cosines, then the sines, of the row's position times `turns` frequencies, and all times `scale`.
+ANGLES = _record("target frequencies turns", "scale")
+
+# A cache is [kv_heads, blocks, keys and values, 32 * padded_dim], and `queries` is [kv_heads, rows, group, head_dim].
+# Where norms span heads, `squares` has each row's mean square for its queries, then for its keys.
+ATTENTION = _record(
+    "source queries target kv_heads group head_dim padded_dim cache borrows window angles turns squares sinks"
+    " growth_period",
+    "scale clip softcap query_growth",
+    query_norm=NORM,
+    key_norm=NORM,
+    value_norm=NORM,
+)
+
+# A row of `choices` has its `top_k` weights, then its experts, then the places of its picks among all picks.
+ROUTER = _record(
+    "scores choices experts top_k band sigmoid choice_bias groups top_groups normalize expert_scales", "scale"
+)
+
+# target = base + the weighted sum of the row's picks in `source`.
+COMBINE = _record("target base source choices top_k width")
 
 
 def filled(record_type: "np.dtype[np.void]", **fields: Any) -> np.void:

@@ -1,4 +1,4 @@
-"""The micro-kernel: some rows of floats times a strip of 32 columns, summed in registers.
+"""The micro-kernel for floats: some rows of floats times a strip of 32 columns, summed in registers.
 
 Weights, keys and values are all kept as strips. A strip is read in panels of two vectors.
 """
@@ -40,8 +40,7 @@ TILE_ROWS = REGISTERS * 3 // 8  # two sums for each row, and a quarter of the re
 _FEW_ROWS = 4
 
 # How a strip's numbers are stored. In BFLOAT16 a word holds two columns, LANES apart: a shift or a mask widens them.
-# The integer formats have a micro-kernel of their own, in `codes`.
-BFLOAT16, FLOAT16, FLOAT32, INT16, INT8, INT4 = range(6)
+BFLOAT16, FLOAT16, FLOAT32 = range(3)
 
 
 class Strip(NamedTuple):
@@ -77,25 +76,16 @@ def plain_loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
     body.terminator.set_metadata("llvm.loop", hints)
 
 
-def emit_cases(
-    builder: ir.IRBuilder,
-    strip: ir.Value,
-    formats: tuple[int, ...],
-    rows: ir.Value,
-    most_rows: int,
-    emit: Callable[[int, int], None],
-) -> None:
-    """Jump to a loop that `emit` unrolls for the strip's format and this many rows."""
+def emit_cases(builder: ir.IRBuilder, chosen: ir.Value, cases: range, emit: Callable[[int], None]) -> None:
+    """Jump to the code that `emit` unrolls for the chosen case."""
     done = builder.append_basic_block()
-    number_format = builder.extract_value(strip, Strip._fields.index("format"))
-    switch = builder.switch(stride_from(builder, rows, number_format, I64(most_rows)), done)
-    for case_format in formats:
-        for case_rows in range(1, most_rows + 1):
-            block = builder.append_basic_block()
-            switch.add_case(I64(case_format * most_rows + case_rows), block)
-            builder.position_at_end(block)
-            emit(case_format, case_rows)
-            builder.branch(done)
+    switch = builder.switch(chosen, done)
+    for case in cases:
+        block = builder.append_basic_block()
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        emit(case)
+        builder.branch(done)
     builder.position_at_end(done)
 
 
@@ -155,8 +145,10 @@ _int = types.int64
 
 @instruction(types.void, _int, pointer, _int, strip_type, pointer, _int, types.boolean, _int, _int, _int)
 def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
-    emit = partial(_emit_tile, builder, operands)
-    emit_cases(builder, operands[2], (BFLOAT16, FLOAT16, FLOAT32), rows, TILE_ROWS, emit)
+    def of_format(number_format: int) -> None:
+        emit_cases(builder, rows, range(1, TILE_ROWS + 1), partial(_emit_tile, builder, operands, number_format))
+
+    emit_cases(builder, builder.extract_value(operands[2], Strip._fields.index("format")), range(3), of_format)
 
 
 @linked(pointer, _int, _int, strip_type, pointer, _int, types.boolean)

@@ -93,10 +93,10 @@ class _Items(types.SimpleIteratorType):
 
 
 register_model(_Items)(models.OpaqueModel)
-_member = from_dtype(_MEMBER)
+member_type = from_dtype(_MEMBER)
 
 
-@instruction(_Items("items", types.int64), _member)
+@instruction(_Items("items", types.int64), member_type)
 def _as_items(builder: ir.IRBuilder, member: ir.Value) -> ir.Value:
     return builder.bitcast(member, I8.as_pointer())
 
@@ -104,8 +104,8 @@ def _as_items(builder: ir.IRBuilder, member: ir.Value) -> ir.Value:
 @lower_builtin("iternext", _Items)
 @iternext_impl(RefType.UNTRACKED)
 def _next_item(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value], result: Any) -> None:
-    member = builder.bitcast(values[0], context.get_value_type(_member))
-    item = context.compile_internal(builder, _claim, types.int64(_member), [member])
+    member = builder.bitcast(values[0], context.get_value_type(member_type))
+    item = context.compile_internal(builder, _claim, types.int64(member_type), [member])
     result.set_valid(builder.icmp_signed(">=", item, I64(0)))
     result.yield_(item)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from tokenport_server.kernels.cpu.compiler import LANES, Kernel, compile_apart, kernel
+from tokenport_server.kernels.cpu.compiler import LANES, Kernel, Pointer, compile_apart, kernel
 
 Vector = Any
 
@@ -76,6 +76,26 @@ def linked(*parameters: Any) -> Callable[[Callable[..., None]], Kernel]:
     return define
 
 
+def indirect(*parameters: Any) -> Kernel:
+    """An instruction that calls a kernel from `compile_apart`. It takes the kernel's address, then its arguments."""
+
+    @instruction(types.void, types.int64, *parameters)
+    def emit(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
+        builder.call(at(builder, address, ir.FunctionType(I8.as_pointer(), [value.type for value in values])), values)
+
+    return emit
+
+
+def record_at(record: Any) -> Kernel:
+    """An instruction that takes an address as a record of this dtype."""
+
+    @instruction(from_dtype(record), types.int64)
+    def emit(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+        return at(builder, address, ir.ArrayType(I8, record.itemsize))
+
+    return emit
+
+
 def at(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.inttoptr(address, kind.as_pointer())
 
@@ -98,6 +118,11 @@ def ints(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @instruction(types.CPointer(types.int64), types.int64)
 def longs(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return at(builder, address, I64)
+
+
+@instruction(types.int64, pointer)
+def address_of(builder: ir.IRBuilder, source: ir.Value) -> ir.Value:
+    return builder.ptrtoint(source, I64)
 
 
 @instruction(pointer, pointer, types.int64, named=operator.add)
@@ -192,3 +217,21 @@ def exp(x: Vector) -> Vector:
     for coefficient in (1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, splat(coefficient))
     return unless_below(series * _into_exponent(rounded), x, splat(-60.0))
+
+
+@kernel
+def softcap(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap)."""
+    growth = exp(minimum(splat(80.0), x * splat(2 / cap)))
+    return splat(cap) * (growth - splat(1.0)) / (growth + splat(1.0))
+
+
+@kernel
+def sum_squares(x: Pointer, size: int) -> float:
+    whole, squares = size // LANES * LANES, splat(0.0)
+    for i in range(0, whole, LANES):
+        squares = fma(load(x + i), load(x + i), squares)
+    result = total(squares)
+    for i in range(whole, size):
+        result += x[i] * x[i]
+    return result

@@ -1,25 +1,35 @@
 """ggml's blocks of weights, read as integer codes with a scale and an offset for each group."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, QK_K, dequantize, quants
+from gguf import GGML_QUANT_SIZES, dequantize, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenport_server.files.gguf import StoredTensor
-from tokenport_server.kernels.quantized import Quantized, join
+from tokenport_server.kernels.quantized import Quantized, Steps
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
-# For each block: its codes, and its groups' scales and offsets. A weight is `code * scale + offset`.
+# For each block: its codes, without a sign, and its float16 numbers: a scale, and perhaps the value of the lowest code.
+# In a K-quant those are units, and each group's counts of them follow, as [groups, 1 or 2].
 _Parts = tuple[Tensor, Tensor, Tensor | None]
 
 
-def _half(blocks: Tensor, at: int) -> Tensor:
-    return blocks[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+@dataclass(frozen=True)
+class _Format:
+    width: int  # of a code
+    read: Callable[[Tensor], _Parts]
+    step_bits: int = 0
+    table: tuple[int, ...] | None = None
+
+
+def _halves(blocks: Tensor, at: int, count: int = 1) -> Tensor:
+    return blocks[:, at : at + 2 * count].clone(memory_format=torch.contiguous_format).view(torch.float16)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -32,74 +42,86 @@ def _five_bits(data: Tensor) -> Tensor:
     return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4
 
 
+def _k_units(blocks: Tensor, at: int) -> Tensor:
+    """The second is of what ggml subtracts."""
+    return _halves(blocks, at, 2) * torch.tensor([1, -1], dtype=torch.float16)
+
+
 def _q2_k(blocks: Tensor) -> _Parts:
-    scales, floors = _fields(blocks[:, :16], 4, 16).chunk(2, dim=1)
-    return _fields(blocks[:, 16:80], 2, 32), scales * _half(blocks, 80), -floors * _half(blocks, 82)
+    counts = _fields(blocks[:, :16], 4, 1).unflatten(1, (-1, 2))
+    return _fields(blocks[:, 16:80], 2, 32), _k_units(blocks, 80), counts
 
 
 def _q3_k(blocks: Tensor) -> _Parts:
     codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
-    scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
-    return codes - 4, (scales - 32) * _half(blocks, 108), None
+    counts = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
+    return codes, _halves(blocks, 108), counts[..., None] - 32
 
 
-def _with_k_scales(blocks: Tensor, codes: Tensor, middle: int) -> _Parts:
-    scales, floors = map(torch.from_numpy, quants.Q4_K.get_scale_min(blocks[:, 4:16].contiguous().numpy()))
-    return _centred(codes, middle, scales * _half(blocks, 0), floors * -_half(blocks, 2))
+def _with_k_scales(blocks: Tensor, codes: Tensor) -> _Parts:
+    counts = np.stack(quants.Q4_K.get_scale_min(blocks[:, 4:16].contiguous().numpy()), 2)
+    return codes, _k_units(blocks, 0), torch.from_numpy(counts).view(torch.int8)
 
 
-def _centred(codes: Tensor, middle: int, scales: Tensor, offsets: Tensor) -> _Parts:
-    return codes - middle, scales, offsets + middle * scales
+def _q5_k(blocks: Tensor) -> _Parts:
+    return _with_k_scales(blocks, _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4)
 
 
 def _q6_k(blocks: Tensor) -> _Parts:
     codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
-    return codes - 32, blocks[:, 192:208].view(torch.int8) * _half(blocks, 208), None
-
-
-def _looked_up(data: Tensor) -> Tensor:
-    return torch.tensor(quants.IQ4_NL.kvalues, dtype=torch.int8)[_fields(data, 4, 16).int()]
+    return codes, _halves(blocks, 208), blocks[:, 192:208, None].view(torch.int8)
 
 
 def _iq4_xs(blocks: Tensor) -> _Parts:
-    scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
-    return _looked_up(blocks[:, 8:]), (scales - 32) * _half(blocks, 0), None
+    counts = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
+    return _fields(blocks[:, 8:], 4, 16), _halves(blocks, 0), counts[..., None] - 32
 
 
-# The bits that we hold a code in, and how to read a block.
-_READERS: dict[Type, tuple[int, Callable[[Tensor], _Parts]]] = {
-    Type.Q8_0: (8, lambda b: (b[:, 2:].view(torch.int8), _half(b, 0), None)),
-    Type.Q4_0: (4, lambda b: (_fields(b[:, 2:], 4, 16) - 8, _half(b, 0), None)),
-    Type.Q4_1: (4, lambda b: _centred(_fields(b[:, 4:], 4, 16), 8, _half(b, 0), _half(b, 2))),
-    Type.Q5_0: (8, lambda b: (_five_bits(b[:, 2:]) - 16, _half(b, 0), None)),
-    Type.Q5_1: (8, lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))),
-    Type.Q2_K: (4, _q2_k),
-    Type.Q3_K: (4, _q3_k),
-    Type.Q4_K: (4, lambda b: _with_k_scales(b, _fields(b[:, 16:], 4, 32), 8)),
-    Type.Q5_K: (8, lambda b: _with_k_scales(b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4, 16)),
-    Type.Q6_K: (8, _q6_k),
-    Type.IQ4_NL: (8, lambda b: (_looked_up(b[:, 2:]), _half(b, 0), None)),
-    Type.IQ4_XS: (8, _iq4_xs),
+def _mxfp4(blocks: Tensor) -> _Parts:
+    """The table holds each value twice over, and bfloat16 every power of two."""
+    return _fields(blocks[:, 1:], 4, 16), (blocks[:, :1].float() - 128).exp2().bfloat16(), None
+
+
+_FORMATS = {
+    Type.Q8_0: _Format(8, lambda b: ((b[:, 2:] ^ 128).view(torch.int8), _halves(b, 0), None)),
+    Type.Q4_0: _Format(4, lambda b: (_fields(b[:, 2:], 4, 16), _halves(b, 0), None)),
+    Type.Q4_1: _Format(4, lambda b: (_fields(b[:, 4:], 4, 16), _halves(b, 0, 2), None)),
+    Type.Q5_0: _Format(5, lambda b: (_five_bits(b[:, 2:]), _halves(b, 0), None)),
+    Type.Q5_1: _Format(5, lambda b: (_five_bits(b[:, 4:]), _halves(b, 0, 2), None)),
+    Type.Q2_K: _Format(2, _q2_k, 4),
+    Type.Q3_K: _Format(3, _q3_k, 6),
+    Type.Q4_K: _Format(4, lambda b: _with_k_scales(b, _fields(b[:, 16:], 4, 32)), 6),
+    Type.Q5_K: _Format(5, _q5_k, 6),
+    Type.Q6_K: _Format(6, _q6_k, 8),
+    Type.IQ4_NL: _Format(4, lambda b: (_fields(b[:, 2:], 4, 16), _halves(b, 0), None), table=quants.IQ4_NL.kvalues),
+    Type.IQ4_XS: _Format(4, _iq4_xs, 6, quants.IQ4_NL.kvalues),
+    Type.MXFP4: _Format(4, _mxfp4, table=quants.MXFP4.kvalues),
 }
 
 
 def has_codes(tensor: StoredTensor) -> bool:
-    return tensor.type in _READERS
+    return tensor.type in _FORMATS
 
 
 def read_codes(rows: NDArray[np.uint8], kind: Type) -> Quantized:
-    bits, read = _READERS[kind]
-    codes, scales, offsets = read(torch.from_numpy(rows).view(-1, GGML_QUANT_SIZES[kind][1]))
-    offsets = None if offsets is None else offsets.reshape(len(rows), -1).half()
-    return Quantized(codes.reshape(len(rows), -1), bits, scales.reshape(len(rows), -1).half(), offsets)
+    form, outputs = _FORMATS[kind], len(rows)
+    codes, numbers, counts = form.read(torch.from_numpy(rows).view(-1, GGML_QUANT_SIZES[kind][1]))
+    middle, bits, kinds = 1 << form.width - 1, 4 if form.width <= 4 else 8, numbers.shape[1]
+    values = (numbers.float() if counts is None else counts * numbers.float()[:, None]).reshape(outputs, -1, kinds)
+    scales, steps = values[..., 0], None
+    offsets = (values[..., 1] + middle * scales).half() if kinds == 2 else None
+    if counts is not None:
+        steps = Steps(form.step_bits, counts.reshape(outputs, -1, kinds), numbers.reshape(outputs, -1, kinds))
+    codes = codes.add_(-middle).reshape(outputs, -1)
+    return Quantized(codes, bits, scales.to(numbers.dtype), offsets, None, form.table, form.width % bits, steps)
 
 
-def held_bits(kinds: list[Type]) -> float:
-    """What each weight takes once matrices of these types are joined, with its share of the scales."""
-    rows = {
-        kind: np.zeros((1, QK_K // GGML_QUANT_SIZES[kind][0] * GGML_QUANT_SIZES[kind][1]), np.uint8) for kind in kinds
-    }
-    sample = join([read_codes(row, kind) for kind, row in rows.items()])
+def held_bits(kind: Type, narrow: bool) -> float:
+    """What a weight takes, with its share of the scales. Only the CPU decoder holds it as `narrow` as the file does."""
+    weights, size = GGML_QUANT_SIZES[kind]
+    if narrow:
+        return 8 * size / weights
+    sample = read_codes(np.zeros((1, size), np.uint8), kind)
     return sample.bits + (16 if sample.offsets is None else 32) / sample.group
 
 

@@ -1,0 +1,171 @@
+"""The layout that holds 16-bit floats as 16-bit integers, which x86 multiplies at twice the rate of floats.
+
+A strip is its columns' scales, and then its panels. A panel is [inputs / 2, PANEL, 2]: one instruction takes a pair of
+inputs for each column. A row is its 16-bit levels, and then the unit of each group of them.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from msgspec import Struct
+from numba import types
+from numba.core import cgutils
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, compile_apart
+from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW, as_bits, in_strips
+from tokenport_server.kernels.cpu.strips import PANEL, PANELS, STRIP, emit_cases, plain_loop, prefetch, stride_from
+from tokenport_server.kernels.cpu.vectors import (
+    F32,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    WORDS,
+    advance,
+    at,
+    call,
+    floats,
+    fma,
+    instruction,
+    largest,
+    load,
+    maximum,
+    pointer,
+    repeat,
+    splat,
+    store,
+    total,
+    vector,
+)
+
+GROUP = 64  # inputs that are summed as integers
+_LARGEST_LEVEL = 32767
+# A group's sum is at most the product of two norms, so with these it fits 32 bits.
+_LEVELS_NORM, _CODES_NORM = 65400, 32700
+_TILE_ROWS = REGISTERS // 4
+_PAIRS, _SHORTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I16, LANES)
+_SCALE_BYTES = 4 * STRIP
+_QUAD_BYTES = 8 * PANEL  # of a panel, for four inputs
+_int = types.int64
+
+
+class Words(Struct, frozen=True, tag=True):
+    """A weight moves by at most 1/_CODES_NORM of its column's largest group norm.
+
+    A scale is a power of two, so most bfloat16 weights do not move at all.
+    """
+
+    def row_bytes(self, inputs: int) -> int:
+        return _row_bytes(inputs)
+
+    def pack(self, weight: Tensor, gated: bool) -> NDArray[Any]:
+        codes, scales = torch.empty(weight.shape, dtype=torch.int16), torch.empty(len(weight), 1)
+        for rows, their_codes, their_scales in zip(*(each.split(256) for each in (weight, codes, scales)), strict=True):
+            values = rows.detach().float()
+            norms = values.unflatten(1, (-1, GROUP)).norm(dim=2).amax(1, keepdim=True)
+            their_scales[:] = (norms.clamp_(min=1e-15) / _CODES_NORM).log2_().ceil_().exp2_()
+            their_codes[:] = values.div_(their_scales).round_()
+        pairs = in_strips(as_bits(codes).view(np.uint32), gated)
+        strips = np.empty(len(pairs), _strip_type(weight.shape[1]))
+        strips["scales"] = in_strips(scales.numpy()[:, 0], gated)
+        strips["pairs"] = pairs.reshape(len(pairs), PANELS, PANEL, -1).swapaxes(2, 3)
+        return strips
+
+    def unpack(self, strips: NDArray[np.uint8], outputs: NDArray[np.int32]) -> NDArray[np.float32]:
+        fields = strips.view(_strip_type((strips.shape[1] - _SCALE_BYTES) // (2 * STRIP)))[:, 0]
+        strip, column = np.divmod(outputs, STRIP)
+        codes = np.ascontiguousarray(fields["pairs"][strip, column // PANEL, :, column % PANEL]).view(np.int16)
+        return codes * fields["scales"][strip, column, None]
+
+
+@cache
+def _strip_type(inputs: int) -> "np.dtype[np.void]":
+    return np.dtype([("scales", np.float32, STRIP), ("pairs", np.uint32, (PANELS, inputs // 2, PANEL))])
+
+
+@cache
+def compile_kernels(_layout: Words) -> tuple[Any, Any]:
+    return compile_apart(_round_row, types.void(*ROUND_ROW)), compile_apart(_multiply, types.void(*MULTIPLY))
+
+
+@register_jitable
+def _row_bytes(inputs: int) -> int:
+    """An odd number of cache lines, so that rows share no cache set."""
+    return (2 * inputs + 4 * inputs // GROUP + 127) // 128 * 128 + 64
+
+
+@instruction(types.void, _int, vector)
+def _store_levels(builder: ir.IRBuilder, address: ir.Value, values: ir.Value) -> None:
+    """The addition leaves the nearest integer in the float's lowest bits."""
+    rounded = builder.bitcast(builder.fadd(values, FLOATS([1.5 * 2**23] * LANES)), WORDS)
+    builder.store(builder.trunc(rounded, _SHORTS), at(builder, address, _SHORTS), align=2)
+
+
+def _round_row(x: Pointer, inputs: int, levels: int, row: int, rows: int) -> None:
+    """Each group has a unit of its own, so an outlier costs the other groups nothing."""
+    levels += row * _row_bytes(inputs)
+    for group in range(inputs // GROUP):
+        tops, squares = splat(1e-15), splat(0.0)
+        for i in range(GROUP // LANES):
+            value = load(x + (group * GROUP + i * LANES))
+            tops, squares = maximum(maximum(value, splat(0.0) - value), tops), fma(value, value, squares)
+        norm = np.sqrt(total(squares))  # the last operand of `maximum`, so that it carries a NaN into the unit
+        unit = largest(maximum(tops * splat(1 / _LARGEST_LEVEL), splat(norm) * splat(1 / _LEVELS_NORM)))
+        for i in range(GROUP // LANES):
+            first = group * GROUP + i * LANES
+            _store_levels(levels + 2 * first, load(x + first) * splat(np.float32(1) / unit))
+        floats(levels + 2 * inputs)[group] = unit
+
+
+def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], rows: int) -> None:
+    levels, stride, panel, groups, scales, out, fetch, fetch_step = operands
+    offset, lines = partial(stride_from, builder), _QUAD_BYTES // 64
+    cells = [(row, column) for row in range(rows) for column in range(2)]
+    totals = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+    with plain_loop(builder, groups) as group:
+        sums = {cell: cgutils.alloca_once_value(builder, WORDS(None)) for cell in cells}
+        with plain_loop(builder, I64(GROUP // 4)) as quad:
+            done = offset(quad, group, I64(GROUP // 4))
+            for line in range(lines):
+                prefetch(builder, offset(fetch, offset(I64(line), done, I64(lines)), fetch_step))
+            source = at(builder, offset(panel, done, I64(_QUAD_BYTES)), _PAIRS)
+            for pair in range(2):
+                codes = [builder.load(builder.gep(source, [I64(2 * pair + column)]), align=2) for column in range(2)]
+                first = offset(builder.add(levels, I64(4 * pair)), done, I64(8))
+                for row, column in cells:
+                    word = repeat(builder, builder.load(at(builder, offset(first, I64(row), stride), I32)))
+                    products = call(builder, str(PAIR_PRODUCT), WORDS, codes[column], builder.bitcast(word, _PAIRS))
+                    builder.store(builder.add(builder.load(sums[row, column]), products), sums[row, column])
+        units = offset(offset(levels, groups, I64(2 * GROUP)), group, I64(4))
+        for row, column in cells:
+            unit = repeat(builder, builder.load(at(builder, offset(units, I64(row), stride), F32)))
+            whole = builder.sitofp(builder.load(sums[row, column]), FLOATS)
+            builder.store(fma(builder, whole, unit, builder.load(totals[row, column])), totals[row, column])
+    for row, column in cells:
+        scale = load(builder, advance(builder, scales, I64(column * LANES)))
+        target = advance(builder, out, I64(row * STRIP + column * LANES))
+        store(builder, target, builder.fmul(builder.load(totals[row, column]), scale))
+
+
+@instruction(types.void, _int, _int, _int, _int, _int, pointer, pointer, _int, _int)
+def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
+    emit_cases(builder, rows, range(1, _TILE_ROWS + 1), partial(_emit_tile, builder, operands))
+
+
+def _multiply(strip: int, inputs: int, levels: int, rows: int, out: Pointer, following: int) -> None:
+    size, stride, tiles = 2 * PANEL * inputs, _row_bytes(inputs), (rows + _TILE_ROWS - 1) // _TILE_ROWS
+    fetch_step = (64 + tiles - 1) // tiles
+    for index in range(PANELS):
+        panel, scales, row = strip + _SCALE_BYTES + index * size, floats(strip) + index * PANEL, 0
+        ahead = panel + size if index + 1 < PANELS else following
+        for tile in range(tiles):
+            count = (rows - row) // (tiles - tile)
+            target, fetch = out + (row * STRIP + index * PANEL), ahead + size * tile // tiles
+            _tile(count, levels + row * stride, stride, panel, inputs // GROUP, scales, target, fetch, fetch_step)
+            row += count
