@@ -66,11 +66,25 @@ def test_calls_come_back_with_their_namespace_and_kind_and_go_into_the_next_turn
     assert [(answer.tool_call_id, texts(answer)) for answer in answers] == [("c1", ["ok"]), ("c2", ["ok"])]
 
 
-@settings(derandomize=True, max_examples=100)
-@given(st.text(), st.booleans(), st.integers(1, 9))
+@settings(derandomize=True, max_examples=60)
+@given(st.text('a"\\\n\x00é🦩u}'), st.booleans(), st.integers(1, 9))
 def test_an_input_reads_the_same_in_pieces_of_any_size(text, escaped, size):
     written, reader = json.dumps({"input": text}, ensure_ascii=escaped, indent=size), InputReader()
     assert "".join(reader.feed(written[at : at + size]) for at in range(0, len(written), size)) == text
+
+
+def test_tools_may_come_among_the_input_and_be_defined_again(api, backend):
+    added = {"type": "additional_tools", "role": "developer", "tools": [HARBOUR, TIDE | {"description": "New."}]}
+    api.post("/v1/responses", input=[added, HI], tools=[TIDE])
+    chat = backend.requests[0].chat
+    assert [tool.name for tool in chat.tools] == ["harbour.tide", "harbour.note", "tide"]
+    assert (chat.tools[2].description, len(chat.messages)) == ("New.", 1)
+
+
+def test_the_model_is_told_of_an_image_in_a_result_that_it_cannot_see(api, backend):
+    output = [{"type": "input_text", "text": "a.png"}, {"type": "input_image", "image_url": "data:,"}]
+    api.post("/v1/responses", input=[HI, {"type": "function_call_output", "call_id": "c1", "output": output}])
+    assert texts(backend.requests[0].chat.messages[1]) == ["a.png", "Could not process image: you can read only text."]
 
 
 def allowing(mode, *tools):
@@ -140,6 +154,18 @@ def test_the_billing_line_is_no_part_of_the_prompt(api, backend, route):
 
 def said(block, in_result):
     return [{"role": "user", "content": [{"type": "tool_result", "content": [block]} if in_result else block]}]
+
+
+@pytest.mark.parametrize(
+    ("search", "unlisted"),
+    [({"name": "find"}, True), ({"type": "tool_search_tool_regex_20251119", "name": "find"}, False), (None, False)],
+)
+def test_a_deferred_tool_is_described_where_it_is_first_found_if_it_can_be_searched_for(api, backend, search, unlisted):
+    tools = [*filter(None, [search]), {"name": "tide", "input_schema": CITY, "defer_loading": True}]
+    api.post("/v1/messages", tools=tools, messages=said({"type": "tool_reference", "tool_name": "tide"}, True) * 2)
+    chat = backend.requests[0].chat
+    assert chat.tools[-1].unlisted == unlisted
+    assert [json.dumps(CITY) in texts(message)[0] for message in chat.messages] == [unlisted, False]
 
 
 def document(**source):

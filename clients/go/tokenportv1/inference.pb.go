@@ -1143,7 +1143,10 @@ type Tool struct {
 	//
 	//	*Tool_InputRegex
 	//	*Tool_InputGrammar
-	InputFormat   isTool_InputFormat `protobuf_oneof:"input_format"`
+	InputFormat isTool_InputFormat `protobuf_oneof:"input_format"`
+	// The model may call it, but the prompt's list of tools leaves it out. Describe it in a message instead: a tool that
+	// joins a chat in this way changes none of the prompt before it, which therefore stays cached.
+	Unlisted      bool `protobuf:"varint,7,opt,name=unlisted,proto3" json:"unlisted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1229,6 +1232,13 @@ func (x *Tool) GetInputGrammar() string {
 		}
 	}
 	return ""
+}
+
+func (x *Tool) GetUnlisted() bool {
+	if x != nil {
+		return x.Unlisted
+	}
+	return false
 }
 
 type isTool_InputFormat interface {
@@ -3454,7 +3464,7 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x06 \x01(\tR\treasoning\"+\n" +
 	"\vContentPart\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04textB\x06\n" +
-	"\x04part\"\xce\x01\n" +
+	"\x04part\"\xea\x01\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1e\n" +
@@ -3464,7 +3474,8 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x06strict\x18\x04 \x01(\bR\x06strict\x12!\n" +
 	"\vinput_regex\x18\x05 \x01(\tH\x00R\n" +
 	"inputRegex\x12%\n" +
-	"\rinput_grammar\x18\x06 \x01(\tH\x00R\finputGrammarB\x0e\n" +
+	"\rinput_grammar\x18\x06 \x01(\tH\x00R\finputGrammar\x12\x1a\n" +
+	"\bunlisted\x18\a \x01(\bR\bunlistedB\x0e\n" +
 	"\finput_format\"L\n" +
 	"\bToolCall\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +

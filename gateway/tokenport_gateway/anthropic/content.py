@@ -42,16 +42,21 @@ def system_parts(system: Content) -> list[pb.ContentPart]:
     return [pb.ContentPart(text=text) for text in texts if text]
 
 
-def block_parts(content: str | Sequence[ContentBlock] | None, path: str) -> list[pb.ContentPart]:
+def block_parts(
+    content: str | Sequence[ContentBlock] | None, path: str, undescribed: dict[str, str] | None = None
+) -> list[pb.ContentPart]:
     if isinstance(content, str):
         return [pb.ContentPart(text=content)]
-    return [part for i, block in enumerate(content or ()) for part in parts_of(block, f"{path}[{i}]")]
+    return [part for i, block in enumerate(content or ()) for part in parts_of(block, f"{path}[{i}]", undescribed)]
 
 
-def parts_of(block: ContentBlock, path: str) -> list[pb.ContentPart]:
+def parts_of(block: ContentBlock, path: str, undescribed: dict[str, str] | None = None) -> list[pb.ContentPart]:
+    """The first reference to a tool that the prompt does not list takes its definition out of `undescribed`."""
     match block.type:
-        case "tool_reference":  # every tool of the request is offered, so the model has its definition already
-            return [pb.ContentPart(text=f"You can call the tool {required(block.tool_name, f'{path}.tool_name')}.")]
+        case "tool_reference":
+            name = required(block.tool_name, f"{path}.tool_name")
+            definition = undescribed.pop(name, "") if undescribed else ""
+            return [pb.ContentPart(text=f"You can call the tool {name}. {definition}".rstrip())]
         case "document":
             return _document(block, _source_parts(block.source, f"{path}.source"))
         case "search_result":

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.anthropic.content import ContentBlock, block_parts, parts_of, system_parts
-from tokenport_gateway.core.body import Int32, JsonObject
+from tokenport_gateway.core.body import Int32, JsonObject, json_text
 from tokenport_gateway.core.chat import (
     ROLES,
     TOOL_MODES,
@@ -36,6 +36,7 @@ class MessagesTool(msgspec.Struct):
     description: str | None = None
     input_schema: JsonObject | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class MessagesToolChoice(msgspec.Struct):
@@ -115,9 +116,15 @@ def generation(body: MessagesBody, request_id: str) -> pb.GenerateRequest:
 
 
 def _conversation(body: MessagesBody) -> pb.Chat:
+    deferred = _deferred(body)
+    undescribed = {
+        name: json_text({"name": name, "description": given.description, "parameters": given.input_schema})
+        for name, given in deferred.items()
+    }
     system = system_parts(body.system)
     turns = [pb.Message(role=pb.ROLE_SYSTEM, content=system)] if system else []
-    turns += [message for i, turn in enumerate(body.messages) for message in _messages(turn, f"messages[{i}].content")]
+    for i, turn in enumerate(body.messages):
+        turns += _messages(turn, f"messages[{i}].content", undescribed)
     if turns and turns[-1].role == pb.ROLE_ASSISTANT and _is_blank(turns[-1]):
         turns.pop()  # continuing it would trim the end of the template's own heading
     variables = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
@@ -125,7 +132,7 @@ def _conversation(body: MessagesBody) -> pb.Chat:
     chat = pb.Chat(
         messages=turns,
         continue_final_message=bool(turns) and turns[-1].role == pb.ROLE_ASSISTANT and not turns[-1].tool_calls,
-        tools=[_tool(given, path) for path, given in body.offered().items()],
+        tools=[_tool(given, path, given.name in deferred) for path, given in body.offered().items()],
         chat_template_kwargs=template_variables(variables | (body.chat_template_kwargs or {}), effort),
     )
     if choice := body.tool_choice:
@@ -137,14 +144,23 @@ def _conversation(body: MessagesBody) -> pb.Chat:
     return chat
 
 
-def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
+def _deferred(body: MessagesBody) -> dict[str, MessagesTool]:
+    """The tools that the model learns of only when a search finds them. Without a search that runs, it sees all."""
+    tools, chosen = body.tools or [], body.tool_choice.name if body.tool_choice else None
+    hosted_search = any((given.type or "").startswith("tool_search_tool") for given in tools)
+    if hosted_search or all(given.defer_loading for given in body.offered().values()):
+        return {}
+    return {given.name: given for given in tools if given.defer_loading and given.name != chosen}
+
+
+def _messages(turn: Turn, path: str, undescribed: dict[str, str]) -> Iterator[pb.Message]:
     """Tools' results travel inside the user's turn, and are turns of their own before it."""
     blocks = [ContentBlock(text=turn.content)] if isinstance(turn.content, str) else turn.content
     rest = pb.Message(role=ROLES[turn.role])
     for i, block in enumerate(blocks):
         match block.type:
             case "tool_result":
-                result = block_parts(block.content, f"{path}[{i}].content")
+                result = block_parts(block.content, f"{path}[{i}].content", undescribed)
                 label = [pb.ContentPart(text="Error:")] if block.is_error else []
                 yield pb.Message(role=pb.ROLE_TOOL, tool_call_id=block.tool_use_id, content=[*label, *result])
             case "tool_use":
@@ -153,7 +169,7 @@ def _messages(turn: Turn, path: str) -> Iterator[pb.Message]:
             case "thinking" | "redacted_thinking":
                 rest.reasoning += block.thinking or ""
             case _:
-                rest.content.extend(parts_of(block, f"{path}[{i}]"))
+                rest.content.extend(parts_of(block, f"{path}[{i}]", undescribed))
     if not blocks or any(block.type != "tool_result" for block in blocks):
         yield rest
 
@@ -162,7 +178,9 @@ def _is_blank(turn: pb.Message) -> bool:
     return not (turn.tool_calls or turn.reasoning or any(part.text.strip() for part in turn.content))
 
 
-def _tool(given: MessagesTool, path: str) -> pb.Tool:
+def _tool(given: MessagesTool, path: str, unlisted: bool) -> pb.Tool:
     if given.type not in (None, "custom"):
         raise unsupported(f"{path}.type", f"only tools with an input_schema are supported, not {given.type!r}.")
-    return tool(given.name, given.description, given.input_schema, given.strict)
+    offered = tool(given.name, given.description, given.input_schema, given.strict)
+    offered.unlisted = unlisted
+    return offered

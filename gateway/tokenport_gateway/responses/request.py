@@ -8,8 +8,10 @@ import msgspec
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Int32, JsonObject, json_text
 from tokenport_gateway.core.chat import (
+    IMAGE_REFUSED,
     ROLES,
     Content,
+    Part,
     Role,
     ToolMode,
     arguments_text,
@@ -35,6 +37,7 @@ class Item(msgspec.Struct):
     arguments: Any = None
     input: str | None = None
     output: Content = None
+    tools: list[ResponsesTool] | None = None
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -74,7 +77,9 @@ class ResponsesBody(SamplingBody, kw_only=True):
         return (self.text and self.text.format) or TextFormat("text")
 
     def offered(self) -> list[Offered]:
-        return offered_tools(self.tools or (), self.tool_choice)
+        items = enumerate(self.input) if isinstance(self.input, list) else ()
+        added = {f"input[{i}].tools": item.tools or [] for i, item in items if item.type == "additional_tools"}
+        return offered_tools({"tools": self.tools or [], **added}, self.tool_choice)
 
     def param(self, field: str) -> str:
         param = super().param(field)
@@ -116,7 +121,7 @@ def _turns(body: ResponsesBody) -> list[pb.Message]:
     turns = [pb.Message(role=pb.ROLE_SYSTEM, content=content_parts(body.instructions, ""))] if body.instructions else []
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input or []
     for i, item in enumerate(items):
-        if item.type == "web_search_call":  # from a turn with another server; it holds nothing that was found
+        if item.type in ("additional_tools", "web_search_call"):  # another server's search holds nothing that it found
             continue
         turn = _turn(item, f"input[{i}]")
         # One turn of the model comes back as several items: its thought, its text, and each call.
@@ -143,12 +148,20 @@ def _turn(item: Item, path: str) -> pb.Message:
             call = pb.ToolCall(id=item.call_id, name=name, arguments=arguments)
             return pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[call])
         case "function_call_output" | "custom_tool_call_output":
-            result = content_parts(item.output, f"{path}.output")
+            result = content_parts(_without_images(item.output), f"{path}.output")
             return pb.Message(role=pb.ROLE_TOOL, tool_call_id=item.call_id, content=result)
         case "item_reference":
             raise _stateless(path)
         case other:
             raise unsupported(path, f"an item of type {other[:40]!r} is not supported.")
+
+
+def _without_images(output: Content) -> Content:
+    """The model is told what its tool could not show it. Codex would keep a refused result, and fail from then on."""
+    if not isinstance(output, list):
+        return output
+    note = Part(text=f"{IMAGE_REFUSED}: you can read only text.")
+    return [note if part.type == "input_image" else part for part in output]
 
 
 def _stateless(param: str) -> ApiError:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,10 +68,12 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered_tools(tools: Sequence[ResponsesTool], choice: ToolMode | ToolChoice | None) -> list[Offered]:
-    """A hosted tool is left out, unless the choice leaves the model nothing else."""
-    offered = list(_flattened(tools, "tools", None))
-    if choice == "required" and not offered and tools and tools[0].type != "namespace":
+def offered_tools(lists: Mapping[str, Sequence[ResponsesTool]], choice: ToolMode | ToolChoice | None) -> list[Offered]:
+    """Those of the lists at some paths. A hosted tool is left out, unless the choice leaves the model nothing else."""
+    found = [(path, each) for path, tools in lists.items() for each in _flattened(tools, path, None)]
+    latest = {each.flat_name: path for path, each in found}  # a later list may define a tool again
+    offered = [each for path, each in found if latest[each.flat_name] == path]
+    if choice == "required" and not offered and (tools := lists["tools"]) and tools[0].type != "namespace":
         raise _hosted(tools[0].type, "tools[0].type")
     if not isinstance(choice, ToolChoice) or choice.type != "allowed_tools":
         return offered

@@ -36,7 +36,7 @@ def read_tools(chat: pb.Chat) -> Offer | None:
 def _tool_text(tool: pb.Tool) -> ToolText:
     regex = tool.input_regex if tool.HasField("input_regex") else None
     grammar = tool.input_grammar if tool.HasField("input_grammar") else None
-    return ToolText(tool.name, tool.description, tool.parameters, tool.strict, regex, grammar)
+    return ToolText(tool.name, tool.description, tool.parameters, tool.strict, regex, grammar, tool.unlisted)
 
 
 def read_calls(message: pb.Message, path: str) -> tuple[Call, ...]:

@@ -209,20 +209,22 @@ class ContentPart(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
-    __slots__ = ("name", "description", "parameters", "strict", "input_regex", "input_grammar")
+    __slots__ = ("name", "description", "parameters", "strict", "input_regex", "input_grammar", "unlisted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     STRICT_FIELD_NUMBER: _ClassVar[int]
     INPUT_REGEX_FIELD_NUMBER: _ClassVar[int]
     INPUT_GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    UNLISTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     parameters: str
     strict: bool
     input_regex: str
     input_grammar: str
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: bool = ..., input_regex: _Optional[str] = ..., input_grammar: _Optional[str] = ...) -> None: ...
+    unlisted: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: bool = ..., input_regex: _Optional[str] = ..., input_grammar: _Optional[str] = ..., unlisted: bool = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments")

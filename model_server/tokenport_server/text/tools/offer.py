@@ -27,6 +27,7 @@ class ToolText:
     strict: bool = False
     input_regex: str | None = None  # at most one of these two, in place of `parameters`
     input_grammar: str | None = None
+    unlisted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +83,12 @@ def read_offer(
         raise RequestError("The tool choice requires a call, but no tool is given.", "chat.tool_choice")
     if not tools:
         return None
-    shown = () if choice == "none" else tuple(tools.values())  # a model that sees tools keeps trying to call them
+    if choice == "none":
+        return Offer((), (), False, parallel)  # a model that sees tools keeps trying to call them
+    shown = tuple(tools[text.name] for text in texts if not text.unlisted)
     if choice == "named":
         return Offer(shown, (tools[name],), required=True, parallel=False)
-    return Offer(shown, shown, choice == "required", parallel)
+    return Offer(shown, tuple(tools.values()), choice == "required", parallel)
 
 
 def _read_tool(text: ToolText, path: str) -> Tool:
