@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 import aiohttp
@@ -162,11 +162,13 @@ async def bodies(callers: Callers) -> list[Figure]:
 
 
 async def messages(callers: Callers) -> list[Figure]:
-    """24 gRPC requests of 60 MiB come at once, each on its own connection."""
+    """24 gRPC requests of 60 MiB come at once, half of them on one connection."""
     request = pb.GenerateRequest(prompt="lorem ipsum " * (60 * _MIB // 12)).SerializeToString()
 
+    own_connection = cycle((0, 1))
+
     async def send() -> object:
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        options = [("grpc.use_local_subchannel_pool", next(own_connection)), ("grpc.enable_http_proxy", 0)]
         async with grpc.aio.insecure_channel(str(callers.server.grpc_address), options) as channel:
             return (await channel.unary_unary("/tokenport.v1.InferenceService/Generate")(request).code()).name
 
@@ -199,7 +201,7 @@ async def _measure(server: Server, names: list[str]) -> bool:
             for figure in await ROWS[name](callers):
                 missed = figure.aim is not None and figure.value > figure.aim
                 aim = f" ({'MISSES' if missed else 'within'} {figure.aim:g})" if figure.aim else ""
-                print(f"    {figure.what}: {figure.value:.3g} {figure.unit}{aim}", flush=True)
+                print(f"    {figure.what}: {round(figure.value, 2):g} {figure.unit}{aim}", flush=True)
                 met &= not missed
     return met
 
