@@ -44,7 +44,15 @@ def survivors(processes):
 
 @posix_only
 def test_the_banner_describes_the_model_and_its_curl_line_works(served):
-    for label in ("Device", "Dtype", "Runner +fused", "Context +8,192", "KV cache", "Sampling +temperature 1.0"):
+    for label in (
+        "Device",
+        "Dtype",
+        "Runner +fused",
+        "Context +8,192",
+        "KV cache",
+        "Tool calls +the server's general",
+        "Sampling +temperature 1.0",
+    ):
         assert re.search(f"^{label}", served.command.output, re.MULTILINE)
     assert f"Playground  {served.url}/\n" in served.command.output
     line = served.command.expect("curl .*")[0]

@@ -30,6 +30,10 @@ def weather(city: Literal["Oslo", "Lima"]) -> str:
     return f"It is snowing in {city}."
 
 
+def test_the_format_in_use_is_listed(stub):
+    assert [model.tool_format for model in stub.ListModels(pb.ListModelsRequest()).models] == ["general"]
+
+
 def test_grpc(stub):
     tool = pb.Tool(name="weather", parameters=json.dumps(Weather.model_json_schema()))
     chat = pb.Chat(messages=[user(QUESTION)], tools=[tool], tool_choice=pb.TOOL_CHOICE_NAMED, tool_name="weather")

@@ -1,7 +1,11 @@
+import json
+import re
+
 import pytest
 
 from tests.text.samples import byte_level, sentencepiece
 from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.files.templates import locate_templates, read_templates
 from tokenport_server.text.request import Chat, Message
 from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
 
@@ -119,3 +123,16 @@ def test_a_refusal_is_passed_on():
 def test_a_broken_template_ends_start_up(source, words):
     with pytest.raises(StartupError, match=words):
         ChatTemplate(source, sentencepiece())
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "tokenizer_config.json", "additional_chat_templates/tool_use.jinja"]
+)
+def test_a_template_that_cannot_be_parsed_is_named_by_its_file_and_line(tmp_path, name):
+    file, source = tmp_path / name, "\n\n{% if tools %}{% for %}"
+    file.parent.mkdir(exist_ok=True)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TURNS}))
+    file.write_text(json.dumps({"chat_template": source}) if name.endswith(".json") else source)
+    for sources in (read_templates(tmp_path), locate_templates(str(file))):
+        with pytest.raises(StartupError, match=f"Line 3 of the chat template in {re.escape(str(file))} "):
+            ChatTemplate(sources, sentencepiece())

@@ -57,7 +57,7 @@ def _with_own_text(parent: ServedModel, options: ModelOptions, folder: Path) -> 
     own = None if options.chat_template else read_templates(folder)
     template = ChatTemplate(own or parent.template.sources, tokenizer, options.tool_format)
     generation_config = read_settings(folder / "generation_config.json")
-    ends = {*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens, *template.end_tokens}
+    ends = template.with_ends([*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens])
     defaults = generation_defaults(generation_config, options.generation_defaults) if generation_config else None
     return replace(
         parent,

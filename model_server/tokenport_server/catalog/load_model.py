@@ -94,7 +94,7 @@ async def _load_generator(
         await backend.start()
         tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config, adapter, templates)
         declared = [] if engine.random_weights else [*end_ids(config), *end_ids(generation_config)]
-        end_tokens = frozenset([*declared, *tokenizer.end_tokens, *template.end_tokens])
+        end_tokens = template.with_ends([*declared, *tokenizer.end_tokens])
         text = await asyncio.to_thread(text_digest, tokenizer, template, end_tokens, defaults)
         known_ends = tuple(sorted(token for token in end_tokens if token < tokenizer.size))
         pieces = Markers.of(tokenizer).pieces(tokenizer)

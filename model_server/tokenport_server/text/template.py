@@ -1,7 +1,7 @@
 """A chat to the tokens of its prompt, and the shape of its answer."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -54,7 +54,7 @@ class ChatTemplate:
         self.markers = Markers.of(tokenizer)
         self.format, self._habits = learn(self._renderer.probe, self.markers, source, response, tool_format)
 
-        form = self.tools = self.format
+        form = self.format
         markup = "".join([*markup_of(form.thought, form.wrapping, form.calls), *RESULT_TAGS])
         chosen = tokenizer.pretrained.chat_control_tokens
         added = tokenizer.markers.values()
@@ -65,8 +65,6 @@ class ChatTemplate:
         if self._markup_is_text:
             self.markers = Markers.of(tokenizer, self.markers.tokens_in([*form.calls.markup(), *RESULT_TAGS]).keys())
         self.end_tokens, self.end_strings = self._ends()
-        # A checkpoint may list these among its end tokens, though the answer comes after them.
-        self.inner_tokens = frozenset(self.markers.tokens_in([form.thought.close] if form.thought else ()).values())
         self._keeps_all = lru_cache(256)(self._keeps)
         self._probe_tools = probe_offer().shown
         options = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
@@ -85,6 +83,12 @@ class ChatTemplate:
         except ValueError as error:
             raise RequestError(f"The messages cannot be tokenized: {error}", "chat.messages") from error
         return self._tokenizer.with_bos(ids) if self.source == PLAIN_TEMPLATE else ids
+
+    def with_ends(self, declared: Iterable[int]) -> frozenset[int]:
+        """A checkpoint's end tokens and the template's, less any that only closes a thought."""
+        thought = self.format.thought
+        inner = self.markers.tokens_in([thought.close] if thought and self.end_tokens else ()).values()
+        return frozenset(declared).difference(inner).union(self.end_tokens)
 
     def shape(self, chat: Chat, form: OutputFormat | None, prompt: list[int]) -> Shape:
         thought, continuing = self.format.thought, chat.continue_final_message

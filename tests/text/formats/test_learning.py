@@ -242,8 +242,8 @@ def test_a_second_message_on_the_thought_s_channel_is_thought_too():
 
 def test_a_turn_ends_at_the_tokens_that_have_no_use_inside_it():
     tokenizer, template = load(CHANNELS)
-    assert {tokenizer.decode([token]) for token in template.end_tokens} == {"<|done|>", "<|wait|>"}
-    assert tokenizer.encode("<|next|>")[0] in template.inner_tokens
+    ends = template.with_ends(tokenizer.encode("</s><|next|>"))
+    assert {tokenizer.decode([token]) for token in ends} == {"</s>", "<|done|>", "<|wait|>"}
 
 
 def test_a_control_token_out_of_place_is_not_shown():
