@@ -30,7 +30,7 @@ class Plan:
     whole: Decoder
     trial: Decoder  # one layer of each kind, with a short window, on the first tokens of the vocabulary
     trial_config: Any
-    quantized: bool
+    quantized: bool  # in its files
 
 
 def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dtype: torch.dtype) -> Plan:
@@ -44,6 +44,8 @@ def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dty
         del source["lm_head.weight"]
     tied = ties and "lm_head.weight" not in source
     whole = describe(config, context, tied=tied)
+    if checkpoint.config.model_type in WRAPPERS - {"gemma4"} and (whole.logit_softcap or whole.logit_scale != 1):
+        raise Unsupported("its text model scales or caps its logits, which its vision wrapper does not")
     _match_tensors(checkpoint, whole, split_experts(source))
 
     small = copy.deepcopy(config)
@@ -52,7 +54,8 @@ def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dty
     if (rope := small.rope_parameters).get("rope_type") == "longrope":  # the table that is served, whatever the length
         table = rope["long_factor" if context > rope["original_max_position_embeddings"] else "short_factor"]
         rope |= {"long_factor": table, "short_factor": table}
-    return Plan(source, whole, _trial(describe(small, LENGTH, tied=tied)), small, bool(checkpoint.quantization))
+    quantized = bool(checkpoint.quantization and not checkpoint.quantization.round)
+    return Plan(source, whole, _trial(describe(small, LENGTH, tied=tied)), small, quantized)
 
 
 def reference_probe(plan: Plan, max_positions: int | None, device: torch.device, dtype: torch.dtype) -> Probe:
@@ -97,7 +100,8 @@ def _match_tensors(checkpoint: Checkpoint, decoder: Decoder, source: Source) -> 
 
 
 def _trial(decoder: Decoder) -> Decoder:
-    kinds = {_kind(halves): index for index, halves in reversed(list(enumerate(decoder.layers)))}
+    """Of each kind, the last layer: in a trained model, a fault there moves the logits most."""
+    kinds = {_kind(halves): index for index, halves in enumerate(decoder.layers)}
     chosen = {
         *kinds.values(),
         *(each.cache for index in kinds.values() for each in find(Attention, decoder.layers[index])),
