@@ -20,7 +20,6 @@ from safetensors.torch import save_file
 
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Vocabulary
-from tokenport_server.engine.scheduler import Limits
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.files.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate
 from tokenport_server.options import EngineOptions
@@ -55,8 +54,7 @@ def main() -> None:
         with TemporaryDirectory() as folder:
             save_random_lora(Path(folder), linear_shapes(checkpoint.outline), args.rank)
             digests.append(started.adapters.load(folder))
-    capacity = started.capacity
-    engine = Engine(started.runner, Limits(capacity.blocks, capacity.sequences, capacity.rows, started.prefix_caching))
+    engine = Engine(started.runner, started.limits)
 
     rng, work = random.Random(0), Workload(args.streams, args.input, args.output)
     run(engine, Workload(args.streams, 8, 4), vocabulary, rng, digests)  # warms up

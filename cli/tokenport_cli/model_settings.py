@@ -7,7 +7,7 @@ import click
 
 from tokenport_cli.flags import option, parameters, section, stacked
 from tokenport_cli.values import COUNT, TIMEOUT, byte_size, first_key, json_object
-from tokenport_server.options import EngineName, EngineOptions, Rounding, RunnerName
+from tokenport_server.options import CacheDtype, EngineName, EngineOptions, Rounding, RunnerName
 
 if TYPE_CHECKING:
     from tokenport_server.catalog.load_model import ModelOptions
@@ -18,6 +18,10 @@ def _named_path(text: str) -> tuple[str, str]:
     if not (name and path):
         raise ValueError(f"{text!r} is not NAME=PATH.")
     return name, os.path.expanduser(path)  # not every shell expands it after the sign
+
+
+def _folder(text: str) -> str | None:
+    return os.path.abspath(os.path.expanduser(text)) if text else None
 
 
 # A flag in either list is also a key in the --config file. One in this list is a keyword of `Server` too.
@@ -37,6 +41,19 @@ _running_flags = section(
         metavar="SIZE",
         help="Memory for the KV cache, such as 2GB.",
         show_default="chosen from the free memory",
+    ),
+    option(
+        "--kv-cache-dtype",
+        type=click.Choice(get_args(CacheDtype)),
+        help="Keep keys and values in 8 bits, which changes answers a little: int8 on a CPU, fp8 on a GPU.",
+    ),
+    option(
+        "--kv-cache-host-size",
+        "kv_cache_host_bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="Host memory for the prefixes that a GPU's KV cache evicts.",
+        show_default="with --kv-cache-dir on a GPU, an eighth of what is free",
     ),
     option("--max-sequences", type=COUNT, help="The most sequences in one step.", show_default="by device"),
     option("--step-tokens", type=COUNT, help="The most tokens in one step.", show_default="by device"),
@@ -96,6 +113,20 @@ _loading_flags = section(
         "--quantize",
         type=click.Choice(get_args(Rounding)),
         help="Round the weights as they load. q8 and q4 are the fast ones; nf4, fp4 and int8 use bitsandbytes.",
+    ),
+    option(
+        "--kv-cache-dir",
+        type=_folder,
+        metavar="FOLDER",
+        help="Keep prompts' KV cache in this folder too, for restarts and for other replicas.",
+    ),
+    option(
+        "--kv-cache-dir-size",
+        "kv_cache_dir_bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="The most that --kv-cache-dir holds.",
+        show_default="10GB",
     ),
     option("--tensor-parallel", type=COUNT, default=1, help="Shard the model over this many GPUs or processes."),
     option(

@@ -111,7 +111,7 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
             backend, backend_key = address.reachable(), ""
             if keys or tls:  # a port of its own, so that the gateway needs no caller's key and no certificate
                 backend_key = secrets.token_urlsafe()
-                backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key]))
+                backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key], for_gateway=True))
             gateway = GatewayProcess(Address(site.host, site.port), site)
             # Through this, the gateway's /metrics speaks for both tiers.
             port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape, AllowedHosts()))

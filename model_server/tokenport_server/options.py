@@ -7,6 +7,13 @@ from msgspec import Struct
 RunnerName = Literal["fused", "paged", "per-sequence"]
 EngineName = Literal["tokenport", "llama.cpp"]
 Rounding = Literal["q8", "q4", "nf4", "fp4", "int8", "fp8"]
+CacheDtype = Literal["int8", "fp8"]
+
+# Sizes and speeds, which replicas on other hardware choose otherwise. They change at most the order of a sum.
+SIZING_OPTIONS = (
+    *("context_length", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation", "remember_check"),
+    *("kv_cache_bytes", "kv_cache_host_bytes", "kv_cache_dir", "kv_cache_dir_bytes"),
+)
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -19,6 +26,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     quantize: Rounding | None = None
     context_length: int | None = None
     kv_cache_bytes: int | None = None
+    kv_cache_dtype: CacheDtype | None = None
+    kv_cache_host_bytes: int | None = None
+    kv_cache_dir: str | None = None
+    kv_cache_dir_bytes: int | None = None
     max_sequences: int | None = None  # in one step
     step_tokens: int | None = None  # one step's token budget
     speculation: bool = True

@@ -174,7 +174,7 @@ def test_rows_that_want_no_logits_still_fill_the_cache(name, wanted):
 def test_layers_that_are_empty_get_no_cache():
     decoder, reader = described(case_model("llama"))
     second = type(decoder)(decoder.embedding, ((), decoder.layers[1]), decoder.final_norm, decoder.head)
-    assert 2 * ready(second, reader).kv_bytes_per_token == ready(decoder, reader).kv_bytes_per_token
+    assert 2 * ready(second, reader).cache_layout().token_bytes == ready(decoder, reader).cache_layout().token_bytes
 
 
 @pytest.mark.parametrize("bits", [0, 4])

@@ -20,6 +20,8 @@ from tests.decoder.device_checks import (
     rounded,
     with_table,
 )
+from tokenport_server.decoder.contract import CacheLayout
+from tokenport_server.decoder.description import Attention, find
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.decoder.device_weights import Weights
 from tokenport_server.decoder.reader import Reader
@@ -100,7 +102,8 @@ def test_a_tied_embedding_is_read_once_and_no_reader_is_kept(monkeypatch):
 
 def test_only_layers_that_store_keys_have_a_cache():
     decoder, reader = described(case_model("gemma4_text"))  # two layers that store, and two that borrow
+    window = next(find(Attention, decoder)).window
     sliding, full = (2 * 2 * head_dim * torch.float32.itemsize for head_dim in (32, 64))
-    assert DeviceDecoder(decoder, reader, reference).kv_bytes_per_token == sliding + full
+    assert DeviceDecoder(decoder, reader, reference).cache_layout() == CacheLayout(full, sliding, window)
     cut = replace(decoder, layers=((), decoder.layers[1], (), ()))
-    assert DeviceDecoder(cut, reader, reference).kv_bytes_per_token == full
+    assert DeviceDecoder(cut, reader, reference).cache_layout() == CacheLayout(full)

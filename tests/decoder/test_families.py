@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ from tests.tiny_models import save_tiny_model
 from tokenport_server.decoder.description import Attention, Half, Linear, Router, find
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenRequest
-from tokenport_server.engine.scheduler import Limits
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.quantized import GROUP, quantize
 from tokenport_server.weights.source import ALL, held_source, split_experts
@@ -59,12 +59,12 @@ def test_a_family_runs_fused_with_its_own_logprobs(saved, fused, name):
 
 @each_case
 def test_a_seeded_answer_repeats_under_load_with_drafts_and_after_a_prefix_hit(fused, monkeypatch, name):
-    runner, ours = fused(name).runner, seeded(5 * random_tokens(14), seed=7)
-    engine = Engine(runner, Limits(blocks=16, sequences=8, rows=23))
+    runner, limits, ours = fused(name).runner, fused(name).limits, seeded(5 * random_tokens(14), seed=7)
+    engine = Engine(runner, replace(limits, rows=23))
     busy = answer(engine, *(seeded(random_tokens(9 * seed, seed), seed, 30) for seed in (1, 2, 3)), ours=ours)
     hit = answer(engine, ours=ours)
     monkeypatch.setattr(runner, "step_costs", ())
-    alone = answer(Engine(runner, Limits(blocks=16, sequences=8, rows=256)), ours=ours)
+    alone = answer(Engine(runner, limits), ours=ours)
     assert (busy.most_running, hit.cached_tokens, len(alone.tokens)) == (4, 64, 12)
     assert busy.tokens == hit.tokens == alone.tokens
 

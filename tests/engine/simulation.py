@@ -1,8 +1,9 @@
-"""A runner with no model, whose tokens depend on what is really in its KV slots."""
+"""A runner with no model, whose tokens depend on what is really in its blocks and state slots."""
 
+import json
 import zlib
 
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import BLOCK_SIZE, Kind
 from tokenport_server.engine.messages import PromptRead, Score, TokenMade
 from tokenport_server.engine.step import NO_TOKEN, Outcome
 
@@ -54,6 +55,8 @@ class SimulatedRunner:
     def __init__(self, limits):
         self.limits = limits
         self.slots = [None] * (limits.blocks * BLOCK_SIZE)
+        self.window_slots = [None] * (limits.window_blocks * BLOCK_SIZE)
+        self.states = [None] * limits.states
         self.steps = []  # each a list of chunks
         self.known = set()  # sequences that have run and were not released
         self.preemptions = 0
@@ -65,15 +68,21 @@ class SimulatedRunner:
 
     def forward(self, chunks):
         self.steps.append(chunks)
+        self._scribble(chunks)
         for chunk in chunks:
             sequence = chunk.sequence
             self.preemptions += sequence in self._released and sequence not in self.known
             self.known.add(sequence)
             tokens = self._tokens(chunk)
+            # Like a real key, a slot depends on all that comes before it, in layers of every kind.
+            before = self._read(sequence, chunk.start - 1) if chunk.start else sequence.request.cache_salt
+            before = before if self._kinds_agree(sequence, chunk.start, before) else "garbage"
             for position, token in enumerate(tokens, chunk.start):
-                # Like a real key, a slot depends on all that comes before it.
-                before = self._read(sequence, position - 1) if position else sequence.request.cache_salt
-                self.slots[self._slot(sequence, position)] = self._entry(before, token)
+                before = self.slots[self._slot(sequence.blocks, position)] = self._entry(before, token)
+                if self.limits.window_blocks:
+                    self.window_slots[self._slot(sequence.window_blocks, position)] = before
+                if position + 1 in sequence.states:
+                    self.states[sequence.states[position + 1]] = before
             if RAISES in tokens:
                 raise RuntimeError("a secret")
 
@@ -83,6 +92,20 @@ class SimulatedRunner:
     def release(self, sequence):
         self.known.discard(sequence)
         self._released.add(sequence)
+
+    def _scribble(self, chunks):
+        """A kernel may write in any order, so nothing that a step writes may be read in it."""
+        for chunk in chunks:
+            for length, slot in chunk.sequence.states.items():
+                if chunk.start < length <= chunk.end + len(chunk.draft):
+                    assert slot
+                    self.states[slot] = None
+
+    def _kinds_agree(self, sequence, start, before):
+        if self.limits.states and start and self.states[sequence.states[start]] != before:
+            return False
+        seen = range(max(start - self.limits.window + 1, 0), start) if self.limits.window_blocks else ()
+        return all(self.window_slots[self._slot(sequence.window_blocks, at)] == self._read(sequence, at) for at in seen)
 
     def _tokens(self, chunk):
         assert chunk.end <= len(chunk.sequence.tokens)
@@ -109,13 +132,33 @@ class SimulatedRunner:
         return outcome
 
     def _entry(self, before, token):
-        return hash(before), token
+        return fingerprint(before), token
 
-    def _slot(self, sequence, position):
-        return sequence.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+    def _slot(self, table, position):
+        return table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
     def _read(self, sequence, position):
-        return self.slots[self._slot(sequence, position)]
+        return self.slots[self._slot(sequence.blocks, position)]
+
+
+class SimulatedCopier:
+    def __init__(self, runner):
+        self._caches = {Kind.FULL: runner.slots, Kind.WINDOW: runner.window_slots, Kind.STATE: runner.states}
+
+    def size(self, kind):
+        return 1000
+
+    def read(self, kind, blocks):
+        texts = [json.dumps(self._caches[kind][self._span(kind, block)]) for block in blocks]
+        return lambda: [memoryview(text.ljust(self.size(kind)).encode()) for text in texts]
+
+    def write(self, kind, blocks, contents):
+        for block, content in zip(blocks, contents, strict=True):
+            self._caches[kind][self._span(kind, block)] = map(tuple, json.loads(bytes(content)))
+
+    def _span(self, kind, block):
+        length = 1 if kind is Kind.STATE else BLOCK_SIZE
+        return slice(block * length, (block + 1) * length)
 
 
 class Drafting(SimulatedRunner):

@@ -1,6 +1,7 @@
 """Whatever arrives and however tight the limits, the engine loses nothing and changes no token."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from tests.engine.simulation import (
     Drafting,
     DraftingAndOverlapping,
     Overlapping,
+    SimulatedCopier,
     SimulatedRunner,
     drain,
     expected_events,
@@ -20,11 +22,13 @@ from tests.engine.simulation import (
     made,
     rows_of,
 )
-from tokenport_server.engine import budget, scheduler
+from tokenport_server.engine import budget, cache, scheduler
 from tokenport_server.engine.blocks import blocks_for
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import PromptRead, Sampling, TokenRequest
 from tokenport_server.engine.scheduler import Limits
+from tokenport_server.engine.stores import HostStore
+from tokenport_server.engine.tiers import LowerTiers
 
 LONGEST = 100 + 2 + 45
 tokens = st.integers(0, 19)
@@ -52,13 +56,24 @@ def requests(draw):
     )
 
 
-any_limits = st.builds(
+plain_limits = st.builds(
     Limits,
     blocks=st.sampled_from([0, 1, 2, 4, 20]).map(lambda extra: blocks_for(LONGEST) + extra),
     sequences=st.sampled_from([8, 4, 2, 1]),
     rows=st.sampled_from([64, 33, 7, 1, 512]),
     prefix_caching=st.sampled_from([True, True, False]),
 )
+
+
+@st.composite
+def any_limits(draw):
+    limits = replace(draw(plain_limits), states=draw(st.sampled_from([0, 0, 3, 4, 6, 9, 30])))
+    if window := draw(st.sampled_from([0, 0, 1, 20, 33, 64])):
+        blocks = cache.window_blocks_needed(window, limits.rows) + draw(st.sampled_from([0, 1, 3, 20]))
+        limits = replace(limits, window=window, window_blocks=blocks)
+    return limits
+
+
 cancels = st.tuples(st.integers(0, 7), st.none() | st.integers(0, 4))
 # A request arrives, some steps run, and perhaps something is cancelled.
 scripts = st.lists(
@@ -73,15 +88,18 @@ def small_thresholds():
         patch.setattr(scheduler, "GUEST_RATIO", 2)
         patch.setattr(scheduler, "SURE_CHOICES", 2)
         patch.setattr(budget, "_CHEAP_ROWS", 32)
+        patch.setattr(cache, "_STRIDE", 16)
+        patch.setattr(cache, "_WINDOW_MARGIN", 0)
         yield
 
 
 @pytest.mark.parametrize("kind", [SimulatedRunner, Drafting, Overlapping, DraftingAndOverlapping])
-@settings(derandomize=True, deadline=None, max_examples=45, database=None)
-@given(any_limits, scripts)
-def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(kind, limits, script):
+@settings(derandomize=True, deadline=None, max_examples=50, database=None)
+@given(any_limits(), scripts, st.sampled_from([0, 0, 10_000, 10**6]))
+def test_every_request_ends_with_its_own_tokens_and_no_block_or_state_leaks(kind, limits, script, host_bytes):
     runner = kind(limits)
-    engine = Engine(runner, limits)
+    tiers = LowerTiers(SimulatedCopier(runner), HostStore(host_bytes)) if host_bytes else None
+    engine = Engine(runner, limits, tiers=tiers)
     events = defaultdict(list)
     cancelled = {}  # (request, choice) -> its events by then
     for request_id, (request, steps, cancel) in enumerate(script):
@@ -96,7 +114,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(kind, limits,
     for owner, rest in drain(engine).items():
         events[owner] += rest
 
-    assert engine.scheduler.pool.free == limits.blocks
+    assert not any(pool.used for pool in engine.scheduler.cache.pools.values())
     assert not runner.known
     for step in runner.steps:
         assert len(step) <= limits.sequences

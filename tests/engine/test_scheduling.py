@@ -138,7 +138,7 @@ def test_cancelling_frees_blocks_before_the_next_step():
     engine.step()
     engine.step()
     engine.cancel(0)
-    assert engine.scheduler.pool.free == 64
+    assert engine.stats().blocks_used == 0
     assert not engine.busy
 
 

@@ -87,6 +87,18 @@ def test_each_key_has_its_own_cache_salt_which_no_body_can_change(keyed, stack):
     assert len(salts) == 7
 
 
+def test_a_tenant_outlasts_the_key_that_serve_makes_for_its_gateway(stack):
+    def salt(key, tenant):
+        with stack.tiers() as tiers:
+            port = stack.run(tiers.rpc.start("127.0.0.1:0", [key], for_gateway=True))
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+                request = pb.GenerateRequest(prompt="a", tenant=tenant)
+                InferenceServiceStub(channel).Generate(request, metadata=[("x-api-key", key)])
+        return stack.next_stream().request.cache_salt
+
+    assert salt("first run", "ann") == salt("second run", "ann") != salt("second run", "bob")
+
+
 def test_priority_reaches_the_engine(keyed, stack):
     keyed.http.send("POST", CHAT, HI | {"priority": -2}, bearer("ann"))
     assert stack.next_stream().request.priority == -2

@@ -27,10 +27,11 @@ def pack(runs, tables, tokens=None, logit_rows=None):
         if tokens
         else positions,
         "positions": positions,
-        "slots": np.concatenate([slots_of(table, *run) for table, run in zip(tables, runs, strict=True)]),
+        "slots": [np.concatenate([slots_of(table, *run) for table, run in zip(tables, runs, strict=True)])],
         "row_starts": np.cumsum([0] + [end - start for start, end in runs]),
         "lengths": [end for _, end in runs],
-        "block_tables": [np.pad(table, (0, max(map(len, used)) - len(table))) for table in used],
+        "blocks": np.concatenate(used),
+        "table_starts": [np.cumsum([0, *map(len, used[:-1])])],
         "logit_rows": np.arange(len(positions)) if logit_rows is None else logit_rows,
     }
     return PackedBatch(**{name: np.array(value, np.int32) for name, value in fields.items()})

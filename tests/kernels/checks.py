@@ -99,7 +99,7 @@ class KernelChecks:
         keys, values = randn(2, 6, 24).transpose(0, 1), randn(6, 2, 48)[..., ::2]
         caches = randn(2, blocks, BLOCK_SIZE, 2, 24)
         expected = caches.clone()
-        expected.flatten(1, 2)[:, packed.slots] = torch.stack([keys, values])
+        expected.flatten(1, 2)[:, packed.slots[0]] = torch.stack([keys, values])
 
         kernels.store(keys, values, *caches, DeviceBatch.of(packed, device))
 

@@ -62,8 +62,8 @@ def _logits(description, source, terms, reduce=None):
     decoder.allocate(Capacity(blocks=2, context_length=32, sequences=2, rows=40))
     decoder.set_adapter(1, join_terms(description, terms, reader.orders))
     positions = np.tile(np.arange(20), 2)
-    arrays = random_tokens(40), positions, positions + np.repeat([0, 32], 20), [0, 20, 40], [20, 20], [[0], [1]]
-    return decoder.forward(PackedBatch(*(np.array(each, np.int32) for each in (*arrays, range(40), [0, 1]))))
+    arrays = random_tokens(40), positions, [positions + np.repeat([0, 32], 20)], [0, 20, 40], [20, 20], [0, 1]
+    return decoder.forward(PackedBatch(*(np.array(each, np.int32) for each in (*arrays, [[0, 1]], range(40), [0, 1]))))
 
 
 def _terms(folder, model):

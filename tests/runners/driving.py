@@ -39,17 +39,23 @@ def run_step(runner, chunks):
 
 def served_logprobs(started, texts, prefill=(45, 5, 30)):
     """Of each text's second token onward. The texts share steps: chunks of `prefill`, then a token at a time."""
-    free = list(range(started.capacity.blocks))
+    capacity = started.capacity
+    free = list(range(capacity.window_blocks or capacity.blocks))
     sequences = [
         new_sequence(text, number, [free.pop() for _ in range(0, len(text), BLOCK_SIZE)])
         for number, text in enumerate(texts)
     ]
+    for sequence in sequences if capacity.window_blocks else ():
+        sequence.window_blocks = [capacity.window_blocks - 1 - block for block in sequence.blocks]
     logprobs = {sequence: [] for sequence in sequences}
     for size in chain(prefill, repeat(1)):
         gaps = [(each, each.computed, min(each.computed + size, len(each.tokens) - 1)) for each in sequences]
         chunks = [Chunk(each, first, end, end - first) for each, first, end in gaps if first < end]
         if not chunks:
             break
+        for each, first, end in gaps if capacity.states else ():  # it writes to two slots in turn
+            slot = each.states.get(first, 0)
+            each.states = {end: 1 + 2 * each.id + slot % 2, first: slot}
         for chunk, scores in zip(chunks, run_step(started.runner, chunks), strict=True):
             logprobs[chunk.sequence] += scores
             chunk.sequence.computed = chunk.end

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineOptions
 from tokenport_server.startup.capacity import plan_capacity
@@ -9,9 +9,14 @@ GIB = 2**30
 TOKEN = 2**17  # Llama 3 8B's bytes of KV: 8,192 tokens take 1 GiB
 
 
-def plan(context, free, gpu=False, sequence_bytes=0, **options):
+def plan(context, free, gpu=False, sequence_bytes=0, layout=None, **options):
     return plan_capacity(
-        EngineOptions(path="", **options), context, TOKEN, free, gpu=gpu, sequence_bytes=sequence_bytes
+        EngineOptions(path="", **options),
+        context,
+        layout or CacheLayout(TOKEN),
+        free,
+        gpu=gpu,
+        sequence_bytes=sequence_bytes,
     )
 
 
@@ -64,3 +69,38 @@ def test_fewer_sequences_run_where_their_states_would_crowd_the_cache_out():
 def test_sequences_that_were_asked_for_and_do_not_fit_are_refused():
     with pytest.raises(MemoryShortage, match="Lower --max-sequences"):
         plan(8192, 9 * GIB, gpu=True, sequence_bytes=STATE, max_sequences=256)
+
+
+GEMMA = CacheLayout(full_bytes=TOKEN // 8, window_bytes=5 * TOKEN // 8, window=1024)
+HYBRID = CacheLayout(full_bytes=12 * 2**10, state_bytes=19 * 2**20)  # Qwen3.5-0.8B
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_gemma_3_takes_32000_tokens_in_a_third_of_a_cache_that_gives_nothing_back(gpu):
+    third = 32_000 * GEMMA.token_bytes // 3
+    capacity = plan(32_000, 60 * GIB, gpu, layout=GEMMA, kv_cache_bytes=third)
+    assert capacity.context_length == 32_000
+    assert third - GEMMA.token_bytes * 32 < GEMMA.bytes_of(capacity) <= third
+
+
+def test_a_model_whose_layers_all_have_a_window_takes_any_length_in_a_small_cache():
+    capacity = plan(32_768, 60 * GIB, layout=CacheLayout(0, TOKEN, 4096), kv_cache_bytes=GIB)
+    assert (capacity.context_length, capacity.window_blocks) == (32_768, 256)
+
+
+@pytest.mark.parametrize(("context", "size"), [(1024, GIB), (32_000, GIB // 16)])
+def test_a_window_that_would_give_nothing_back_has_no_blocks_of_its_own(context, size):
+    assert plan(context, 60 * GIB, layout=GEMMA, kv_cache_bytes=size).window_blocks == 0
+
+
+def test_states_leave_half_of_the_cache_to_blocks_and_limit_the_sequences(caplog):
+    capacity = plan(262_144, 8 * GIB, layout=HYBRID, max_sequences=64)
+    assert (capacity.states, capacity.sequences) == (53, 19)
+    assert capacity.blocks * 32 * HYBRID.full_bytes > GIB
+    assert HYBRID.bytes_of(capacity) <= 2 * GIB
+    assert "At most 19 sequences" in caplog.text
+
+
+def test_a_cache_too_small_for_one_sequences_states_is_refused():
+    with pytest.raises(StartupError, match=r"at least 76\.\d+ MiB"):
+        plan(1024, 8 * GIB, layout=HYBRID, kv_cache_bytes=3 * HYBRID.state_bytes)

@@ -16,12 +16,13 @@ from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 SIZES = [32, 16, 8, 4, 2, 1]
 
 
-def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, *_):
+def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, _softcap, _sinks, kind):
     """Like Triton's kernel, and unlike torch's, this reads nothing of the batch but its tensors."""
     out = torch.empty_like(queries)
     for first, rows, position, sequence in torch.cat([batch.decode_tiles[:, :4], batch.prefill_tiles]).tolist():
         if rows:
-            slots = slots_of(batch.blocks[batch.table_starts[0][sequence] :].numpy(), 0, position + rows)
+            oldest = max(position - window + 1, 0) if window else 0
+            slots = slots_of(batch.blocks[batch.table_starts[kind][sequence] :].numpy(), oldest, position + rows)
             keys, values = key_cache.flatten(0, 1)[slots], value_cache.flatten(0, 1)[slots]
             out[first : first + rows] = plain_attention(queries[first : first + rows], keys, values, scale, window, 0)
     return out

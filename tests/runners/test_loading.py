@@ -67,7 +67,7 @@ CASES = {
 
 def assert_matches(started, model, way, tolerance=2e-3):
     assert started.info.runner == way
-    assert started.prefix_caching == (way != "per-sequence")
+    assert started.limits.prefix_caching == (way != "per-sequence")
     torch.testing.assert_close(served_logprobs(started, TEXTS), own_logprobs(model, TEXTS), atol=tolerance, rtol=0)
 
 

@@ -198,11 +198,27 @@ def test_chunks_are_packed_end_to_end():
     expected = {
         "tokens": [130, 131, 132, 133, 3],
         "positions": [30, 31, 32, 33, 2],
-        "slots": [254, 255, 64, 65, 162],
+        "slots": [[254, 255, 64, 65, 162]],
         "row_starts": [0, 4, 5],
         "lengths": [34, 3],
-        "block_tables": [[7, 2], [5, 0]],
+        "blocks": [7, 2, 5],
+        "table_starts": [[0, 2]],
         "logit_rows": [2, 3, 4],
     }
     assert {name: getattr(batch, name).tolist() for name in expected} == expected
     assert all(getattr(batch, name).dtype == np.int32 for name in expected)
+
+
+def test_a_batch_has_a_table_for_each_kind_and_the_slots_of_states():
+    long, short = sequence(prompt=range(100, 140)), sequence()
+    long.blocks, long.window_blocks, long.states = [7, 2], [1, 3], {30: 4, 32: 5, 34: 6, 35: 9}
+    short.blocks, short.window_blocks, short.states = [5], [0], {3: 7, 4: 8}
+    batch = pack([Chunk(long, 30, 34, 0), Chunk(short, 0, 3, 1, draft=(1,))])
+    expected = {
+        "slots": [[254, 255, 64, 65, 160, 161, 162, 163], [62, 63, 96, 97, 0, 1, 2, 3]],
+        "blocks": [7, 2, 5, 1, 3, 0],
+        "table_starts": [[0, 2], [3, 5]],
+        "state_reads": [4, 0],
+        "state_writes": [0, 5, 0, 6, 0, 0, 7, 8],
+    }
+    assert {name: getattr(batch, name).tolist() for name in expected} == expected

@@ -19,7 +19,8 @@ Inbox = SimpleQueue[Add | Cancel | Ping | LoadAdapter | UnloadAdapter | None]
 
 
 def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
-    engine = loop.Engine(started.runner, started.limits, Grammars(vocabulary.pieces, vocabulary.end_tokens))
+    grammars = Grammars(vocabulary.pieces, vocabulary.end_tokens)
+    engine = loop.Engine(started.runner, started.limits, grammars, started.tiers)
     return Probed(engine, TokenRequest(prompt=[0], max_tokens=1, choices={0: []}))
 
 

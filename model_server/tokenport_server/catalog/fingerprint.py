@@ -21,7 +21,7 @@ from tokenport_server.files.fingerprint import (
 )
 from tokenport_server.files.locating import ADAPTER_CONFIG
 from tokenport_server.files.peft_adapter import adapter_weights_file
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.options import SIZING_OPTIONS, EngineInfo, EngineOptions
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
 
@@ -31,9 +31,8 @@ _LEFT_OUT = {
     *("path", "adapter", "trust_remote_code", "llama_url", "llama_key", "llama_args"),
     # Wishes, where what the engine made of them counts.
     *("device", "dtype", "quantize", "runner", "engine"),
-    # Sizes and speeds, which replicas on other hardware choose otherwise. They change at most the order of a sum.
-    *("context_length", "kv_cache_bytes", "max_sequences", "step_tokens", "threads", "tensor_parallel", "device_map"),
-    *("speculation", "step_timeout", "remember_check"),
+    # How the work is divided, which changes at most the order of a sum.
+    *("tensor_parallel", "device_map", *SIZING_OPTIONS),
 }
 
 

@@ -19,13 +19,13 @@ from tokenport_server.text.encoder import ServedEncoder
 from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer, load_tokenizer
 
-# Any other option is refused, and not ignored. The KV cache's size may be meant for other models of the same server.
+# Any other option is refused, and not ignored. The KV cache's settings may be meant for the server's other models.
 _OPTIONS = (
     "path",
     "device",
     "dtype",
     "context_length",
-    "kv_cache_bytes",
+    *("kv_cache_bytes", "kv_cache_dtype", "kv_cache_host_bytes", "kv_cache_dir", "kv_cache_dir_bytes"),
     "max_sequences",
     "step_tokens",
     "speculation",

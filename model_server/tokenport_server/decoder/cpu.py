@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.decoder.cpu_program import KernelName, build_program
 from tokenport_server.decoder.description import Decoder, Router, find
 from tokenport_server.decoder.low_rank import runs_of
 from tokenport_server.decoder.reader import Adapter, Reader
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import BLOCK_SIZE, Kind
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import attention, compiler, products, records
+from tokenport_server.kernels.cpu.cache import INT8, block_bytes
 from tokenport_server.kernels.cpu.floats import FORMATS, Floats
 from tokenport_server.kernels.cpu.memory import Arena, Bytes, round_up, row_stride, zeros
 from tokenport_server.kernels.cpu.packing import kernels_of, look_up
@@ -22,7 +23,7 @@ from tokenport_server.kernels.cpu.program import Operation, run
 from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32
 from tokenport_server.kernels.cpu.team import Team
 
-_BATCH_ARRAYS = ("positions", "slots", "row_starts", "block_tables", "logit_rows")
+_BATCH_ARRAYS = ("positions", "row_starts", "logit_rows")
 _RUN = 24  # a longer run of rows with one adapter is cut, so that the threads share it
 
 
@@ -41,13 +42,20 @@ class CpuDecoder:
         self._kernels = np.array([_address(name) for name in program.kernels], np.int64)
         self._team, self._reduce, self._vocab = Team(threads), reduce, decoder.vocab
         self._top_k = max((router.top_k for router in find(Router, decoder)), default=0)
-        self._cache_type = np.dtype(np.float32 if reader.dtype == torch.float32 else np.float16)
+        self._float_format = FLOAT32 if reader.dtype == torch.float32 else FLOAT16
         self._adapters: dict[int, Bytes] = {}
         self._low_ranks = np.zeros((1, 1 + sum(map(len, program.sites.values())), 4), np.int64)
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(2 * heads * dim for heads, dim in self._program.caches.values()) * self._cache_type.itemsize
+    def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
+        cache_format, caches = INT8 if eight_bit else self._float_format, self._program.caches.values()
+        return CacheLayout.of(
+            (window, heads * block_bytes(cache_format, dim) // BLOCK_SIZE) for window, heads, dim in caches
+        )
+
+    def cache_tensors(self, kind: Kind) -> list[torch.Tensor]:
+        kinds = (self._capacity.kind_of(window) for window, _, _ in self._program.caches.values())
+        own = (cache for cache, its_kind in zip(self._caches, kinds, strict=True) if its_kind is kind)
+        return [torch.from_numpy(cache).transpose(0, 1) for cache in own]
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
@@ -68,9 +76,10 @@ class CpuDecoder:
 
     def allocate(self, capacity: Capacity) -> None:
         program, rows = self._program, capacity.rows
+        cache_format = INT8 if capacity.eight_bit else self._float_format
         self._caches = [
-            zeros((heads, capacity.blocks, 2, BLOCK_SIZE, dim), self._cache_type)
-            for heads, dim in program.caches.values()
+            zeros((heads, capacity.blocks_of(window), block_bytes(cache_format, dim)), np.uint8)
+            for window, heads, dim in program.caches.values()
         ]
         self._buffers: dict[str, NDArray[np.float32]] = {}
         self._places = np.zeros((len(program.buffers) + 1, 2), np.int64)
@@ -94,8 +103,9 @@ class CpuDecoder:
         self._step = records.filled(
             records.STEP,
             **{name: array.ctypes.data for name, array in self._room.items()},
-            cache_format=FLOAT32 if self._cache_type == np.float32 else FLOAT16,
+            cache_format=cache_format,
             blocks=capacity.blocks,
+            window_blocks=capacity.window_blocks or capacity.blocks,
             scratch_bytes=scratch_bytes,
             products=self._low_ranks.shape[1],
         )
@@ -109,7 +119,7 @@ class CpuDecoder:
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         program, limit = self._program, self._capacity
         rows, wanted, longest = len(batch.tokens), len(batch.logit_rows), batch.lengths.max()
-        if rows > limit.rows or longest > limit.context_length or batch.block_tables.max() >= limit.blocks:
+        if rows > limit.rows or longest > limit.context_length or not _has_blocks(limit, batch):
             raise ValueError(f"the step does not fit {limit}")  # the kernels check no bounds
         for name, (table, scale) in program.tables.items():
             values = look_up(program.arena, table, batch.tokens)
@@ -131,13 +141,15 @@ class CpuDecoder:
         """The step of all rows, and that of the logit rows."""
         sequences = np.arange(len(batch.lengths)).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
         given = {name: getattr(batch, name) for name in _BATCH_ARRAYS} | {"sequences": sequences}
+        given |= {"tables": batch.blocks, "slots": batch.slots[0], "table_starts": batch.table_starts[0]}
+        given |= {"window_slots": batch.slots[-1], "window_table_starts": batch.table_starts[-1]}
         arrays = [np.ascontiguousarray(array, np.int32) for array in given.values()]
         steps = np.empty(2, records.STEP)
         steps[0] = self._step
         step = steps[0]
         for name, array in zip(given, arrays, strict=True):
             step[name] = array.ctypes.data
-        step["table_width"], step["longest"] = batch.block_tables.shape[1], longest
+        step["longest"] = longest
         step["low_ranks"] = self._low_ranks.ctypes.data
         steps[1] = step
         steps["rows"] = len(batch.tokens), len(batch.logit_rows)
@@ -148,6 +160,16 @@ class CpuDecoder:
                 arrays.append(np.array(runs, np.int32))
                 step["runs"], step["run_count"] = arrays[-1].ctypes.data, len(runs)
         return steps, arrays
+
+
+def _has_blocks(capacity: Capacity, batch: PackedBatch) -> bool:
+    """The window kind's tables come after all the others."""
+    if len(batch.table_starts) != 1 + bool(capacity.window_blocks):
+        return False
+    if not capacity.window_blocks:
+        return bool(batch.blocks.max() < capacity.blocks)
+    full, windows = np.split(batch.blocks, batch.table_starts[1, :1])
+    return bool(full.max() < capacity.blocks and windows.max() < capacity.window_blocks)
 
 
 def _address(name: KernelName) -> int:

@@ -75,7 +75,7 @@ class Program:
     stops: list[Stop] = field(default_factory=list)
     kernels: dict[KernelName, int] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
-    caches: dict[int, tuple[int, int]] = field(default_factory=dict)  # by layer: its heads, and their padded size
+    caches: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by layer: window, heads, their padded size
     tables: dict[str, tuple[list[Packed], float]] = field(default_factory=dict)  # by buffer, with their scales
     sites: dict[Linear, list[Site]] = field(default_factory=dict)
     # The most that any operation needs: bytes for each thread, bytes of levels for each row, and floats of attention's
@@ -163,7 +163,7 @@ class _Builder:
     def _attention(self, operation: Attention, x: int) -> None:
         program, dim, group = self._program, operation.head_dim, operation.heads // operation.kv_heads
         padded = round_up(dim, STRIP)
-        program.caches[operation.cache] = operation.kv_heads, padded
+        program.caches[operation.cache] = operation.window, operation.kv_heads, padded
         program.scratch_bytes = max(program.scratch_bytes, attention.scratch_bytes(group, padded))
         program.state_floats = max(program.state_floats, operation.heads * (padded + attention.STATE_EXTRA))
         copied = ("kv_heads", "head_dim", "borrows", "window", "growth_period", "scale", "clip", "softcap")

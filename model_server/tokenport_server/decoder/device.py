@@ -1,17 +1,16 @@
 """The fused decoder on a torch device."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.decoder.description import Attention, Decoder, LayerInputs, Rope, find
+from tokenport_server.decoder.device_cache import CachedLayer, DeviceCache
 from tokenport_server.decoder.device_operations import DeviceHalf, Reduce, Step
 from tokenport_server.decoder.device_weights import AdapterSlots, Weights, as_floats
 from tokenport_server.decoder.reader import Adapter, Reader
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import Kind
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Stream, Weight
@@ -31,13 +30,16 @@ class DeviceDecoder:
         self._layer_inputs = _LayerInputs(decoder.layer_inputs, weights) if decoder.layer_inputs else None
         self._halves = [DeviceHalf(half, weights) for layer in decoder.layers for half in layer]
         self._adapters = AdapterSlots(weights.products, self.device, self._dtype)
-        self._storing = [attention for attention in find(Attention, decoder) if not attention.borrows]
-        self._caches: dict[int, tuple[Tensor, Tensor]] = {}
+        storing = (each for each in find(Attention, decoder) if not each.borrows)
+        cached = {each.cache: CachedLayer(each.window, each.kv_heads, each.head_dim, self._dtype) for each in storing}
+        self._cache = DeviceCache(cached, self.device)
         self._rotations: dict[Rope, Tensor] = {}
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(2 * each.kv_heads * each.head_dim for each in self._storing) * self._dtype.itemsize
+    def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
+        return self._cache.layout(eight_bit)
+
+    def cache_tensors(self, kind: Kind) -> list[Tensor]:
+        return self._cache.tensors(kind)
 
     @property
     def adapter_layout(self) -> int:
@@ -49,16 +51,14 @@ class DeviceDecoder:
         """Put an adapter in a slot, from 1, in place of what it held. An empty one frees the slot."""
         self._adapters.set(slot, adapter)
 
-    @torch.inference_mode(False)  # so that a step may write to the cache in any mode
+    @torch.inference_mode(False)
     def allocate(self, capacity: Capacity) -> None:
-        self._caches, self._rotations = {}, {}  # the old and the new may not fit together
+        self._rotations = {}
+        self._cache.allocate(capacity)
         positions = torch.arange(capacity.context_length, device=self.device)[:, None]
         for rope in set(find(Rope, self._decoder)):
             angles = positions * torch.tensor(rope.frequencies).to(self.device)
             self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
-        empty = partial(torch.empty, capacity.blocks, BLOCK_SIZE, dtype=self._dtype, device=self.device)
-        for each in self._storing:
-            self._caches[each.cache] = empty(each.kv_heads, each.head_dim), empty(each.kv_heads, each.head_dim)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         return self.run(DeviceBatch.of(batch, self.device)).float()
@@ -67,7 +67,7 @@ class DeviceDecoder:
     def run(self, batch: DeviceBatch) -> Tensor:
         """A step's work on the device: its logits, which may be in the weights' dtype."""
         by_adapter = None if batch.host.adapters is None else self.kernels.group(batch.adapters, self._adapters.count)
-        step = Step(self.kernels, self._reduce, batch, self._caches, self._rotations, by_adapter)
+        step = Step(self.kernels, self._reduce, batch, self._cache.layers, self._rotations, by_adapter)
         stream = Stream(_look_up(self._embedding, batch.tokens, self._dtype), scale=self._decoder.embedding_scale)
         if self._layer_inputs:
             stream = Stream(self.kernels.add_norm(stream, None)[1])

@@ -13,6 +13,7 @@ from msgspec.structs import astuple
 from torch import Tensor
 
 from tokenport_server.decoder.description import Attention, Experts, Half, LayerInputGate, Mlp, Parallel, Rope
+from tokenport_server.decoder.device_cache import LayerCache
 from tokenport_server.decoder.device_weights import Product, Weights
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Activation, Heads, Norm, Router, Stream
@@ -28,7 +29,7 @@ class Step:
     kernels: Kernels
     reduce: Reduce | None
     batch: DeviceBatch
-    caches: Mapping[int, tuple[Tensor, Tensor]]  # keys and values, by `Attention.cache`
+    caches: Mapping[int, LayerCache]  # by `Attention.cache`
     rotations: Mapping[Rope, Tensor]
     by_adapter: Any  # the rows, as `Kernels.group` gives them; None if no row has an adapter
     layer_inputs: Tensor | None = None  # [rows, layers, width]
@@ -89,10 +90,11 @@ class _Attention:
             squares = kernels.mean_squares(qkv, (attention.heads * attention.head_dim, keys), (query_width, key_width))
             if step.reduce:
                 step.reduce(squares)
-        cache, rotations = step.caches[attention.cache], step.rotations[attention.rope] if attention.rope else None
-        queries = kernels.rope_store(qkv, self._heads, squares, rotations, *cache, step.batch)
+        key_cache, value_cache, kind = step.caches[attention.cache]
+        cache, rotations = (key_cache, value_cache), step.rotations[attention.rope] if attention.rope else None
+        queries = kernels.rope_store(qkv, self._heads, squares, rotations, *cache, step.batch, kind)
         mixed = kernels.attend(
-            queries, *cache, step.batch, attention.scale, attention.window, attention.softcap, self._sinks
+            queries, *cache, step.batch, attention.scale, attention.window, attention.softcap, self._sinks, kind
         )
         return step.multiply(mixed.flatten(1), self._out), summed
 

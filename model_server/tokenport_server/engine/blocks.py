@@ -1,106 +1,96 @@
-"""The KV cache's blocks: who holds each one, and which prefixes they cache."""
+"""Blocks, the unit in which the cache is handed out, and a pool of them: who holds each one, and what it caches."""
 
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from hashlib import sha256
-
-from tokenport_server.engine.sequence import Sequence
+from enum import IntEnum
 
 BLOCK_SIZE = 32  # tokens
+
+
+class Kind(IntEnum):
+    """What a layer keeps of the tokens that it has read. Each kind has a pool of its own."""
+
+    FULL = 0  # blocks of keys and values, for every token
+    WINDOW = 1  # the same, for the latest tokens alone
+    STATE = 2  # slots, each with the recurrent state after some token. To a pool, a slot is a block.
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def _digest(sequence: Sequence, index: int) -> bytes:
-    """Names a full block by its tokens, all the tokens before it, and the request's adapter and salt."""
-    digests, request = sequence.digests, sequence.request
-    while len(digests) <= index:
-        start = len(digests) * BLOCK_SIZE
-        before = digests[-1] if digests else sha256(f"salt{request.adapter}:".encode() + request.cache_salt).digest()
-        digests.append(sha256(b"next" + before + array("i", sequence.tokens[start : start + BLOCK_SIZE])).digest())
-    return digests[index]
+class Pool:
+    """A block is free when no sequence holds it. A free block keeps what it caches until it is handed out again."""
 
-
-class BlockPool:
-    """A block is free when no sequence holds it. A free block keeps its prefix until it is handed out again."""
-
-    def __init__(self, size: int, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
-        self._holders = [0] * size
-        # In the order of handing out: those that cache nothing, then the least recently used.
-        self._free = OrderedDict.fromkeys(range(size))
-        self._by_digest: dict[bytes, int] = {}
+    def __init__(self, numbers: range) -> None:
+        self.size = len(numbers)
+        self.by_digest: dict[bytes, int] = {}
+        self.evicted: list[tuple[bytes, int]] | None = None  # if a list, it collects what `take` pushes out
         self._digests: dict[int, bytes] = {}
+        self._holders = [0] * numbers.stop
+        # The free blocks, in the order of handing out: those that cache nothing, those whose content is unlikely to be
+        # wanted, and then the least recently used.
+        self._empty = list(reversed(numbers))
+        self._unlikely: OrderedDict[int, None] = OrderedDict()
+        self._likely: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._unlikely) + len(self._likely)
 
-    def cached(self, sequence: Sequence, reusable: int) -> list[int]:
-        """The blocks that hold a waiting sequence's start, up to `reusable` tokens."""
-        hits = []
-        for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
-            block = self._by_digest.get(_digest(sequence, index))
-            if block is None:
-                break
-            hits.append(block)
-        return hits
+    @property
+    def used(self) -> int:
+        return self.size - self.free
 
-    def fits(self, sequence: Sequence, hits: list[int], spare: int, without: Iterable[Sequence] = ()) -> bool:
-        """Whether blocks for all of a sequence's tokens would leave `spare` free, once some others gave theirs up."""
-        given_up = Counter(block for other in without for block in other.blocks)
-        freed = sum(count == self._holders[block] for block, count in given_up.items())
-        shared = sum(self._holders[block] > given_up.get(block, 0) for block in hits)
-        return blocks_for(len(sequence.tokens)) - shared + spare <= self.free + freed
+    def room(self, hits: Iterable[int], given_up: Iterable[int]) -> int:
+        """The blocks that a newcomer could have, counting the `hits` that it would share, once others let some go."""
+        releases = Counter(given_up)
+        freed = sum(count == self._holders[block] for block, count in releases.items())
+        return self.free + freed + sum(self._holders[block] > releases.get(block, 0) for block in hits)
 
-    def admit(self, sequence: Sequence, hits: list[int]) -> None:
-        """Give blocks to a sequence that fits. The tokens in its `hits` count as computed."""
-        for block in hits:
-            self._holders[block] += 1
-            self._free.pop(block, None)
-        sequence.blocks.extend(hits)
-        sequence.computed = len(hits) * BLOCK_SIZE
-        self.grow(sequence)
+    def take(self) -> int:
+        """Hold a free block, to write to it."""
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = (self._unlikely or self._likely).popitem(last=False)
+            digest = self._digests.pop(block)
+            del self.by_digest[digest]
+            if self.evicted is not None:
+                self.evicted.append((digest, block))
+        self._holders[block] = 1
+        return block
 
-    def grow(self, sequence: Sequence, more: int = 0) -> bool:
-        """Add blocks until all of a sequence's tokens fit, and `more`. False if they ran out."""
-        while len(sequence.blocks) * BLOCK_SIZE < len(sequence.tokens) + more:
-            if not self._free:
-                return False
-            block, _ = self._free.popitem(last=False)
-            self._forget(block)
-            self._holders[block] = 1
-            sequence.blocks.append(block)
+    def share(self, block: int) -> None:
+        """Hold a block that `by_digest` gave, to read it."""
+        self._holders[block] += 1
+        self._unlikely.pop(block, None)
+        self._likely.pop(block, None)
+
+    def release(self, block: int, likely: bool = True) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        if block not in self._digests:
+            self._empty.append(block)
+        else:
+            (self._likely if likely else self._unlikely)[block] = None
+
+    def publish(self, block: int, digest: bytes) -> bool:
+        """Let others find a held block, which is never written again. False if another has its content already."""
+        if self.by_digest.setdefault(digest, block) != block:
+            return False
+        self._digests[block] = digest
         return True
 
-    def publish(self, sequence: Sequence, since: int) -> None:
-        """Let others find the blocks that have filled up since `computed` was `since`."""
-        if not self._prefix_caching:
-            return
-        for index in range(since // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
-            digest, block = _digest(sequence, index), sequence.blocks[index]
-            if self._by_digest.setdefault(digest, block) == block:
-                self._digests[block] = digest
+    def forget(self, digest: bytes) -> None:
+        if (block := self.by_digest.pop(digest, None)) is not None:
+            del self._digests[block]
+            self.share(block)
+            self.release(block)
 
-    def distrust(self, sequence: Sequence) -> None:
-        """Take a failed sequence's blocks out of the prefix cache."""
-        for block in sequence.blocks:
-            self._forget(block)
-
-    def release(self, sequence: Sequence) -> None:
-        # Last block first: a prefix's end is of no use without its start, so it should be evicted sooner.
-        for block in reversed(sequence.blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                self._free[block] = None
-                if block not in self._digests:
-                    self._free.move_to_end(block, last=False)
-        del sequence.blocks[:]
-        sequence.computed = 0
-
-    def _forget(self, block: int) -> None:
-        if block in self._digests:
-            del self._by_digest[self._digests.pop(block)]
+    def touch(self, digest: bytes) -> None:
+        """Count a block as just used."""
+        if (block := self.by_digest.get(digest)) is not None:
+            self.share(block)
+            self.release(block)

@@ -2,7 +2,6 @@
 
 import itertools
 
-from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.constraint import Constraint
 from tokenport_server.engine.messages import Finish, PromptRead, TokenEvent, TokenMade, TokenRequest
 from tokenport_server.engine.scheduler import Scheduler
@@ -35,7 +34,7 @@ class Jobs:
         job = Job(request_id, choices, len(request.prompt), scores=[] if request.score_prompt else None)
         self.open[request_id] = job
         needed = len(request.prompt) + max(request.max_tokens, *map(len, request.choices.values()))
-        held = self._scheduler.limits.blocks * BLOCK_SIZE
+        held = self._scheduler.cache.most_tokens
         if needed > held:  # it would block the queue for good
             self.fail(job, f"The request needs {needed:,} tokens; the KV cache holds {held:,}.")
         else:
@@ -63,7 +62,8 @@ class Jobs:
     def fail(self, job: Job, message: str, finish: Finish = "error") -> None:
         for sequence in list(job.choices.values()):
             self.events.append((job.id, TokenMade(sequence.choice, None, finish=finish, error=message)))
-            self._scheduler.pool.distrust(sequence)
+            if finish == "error":
+                self._scheduler.distrust(sequence)
             self._close(job, sequence)
 
     def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
@@ -79,7 +79,7 @@ class Jobs:
         if token == NO_TOKEN:
             self.fail(job, "The model gave logits that are not numbers, or that allow no token.")
             return
-        self._scheduler.advance(chunk)
+        self._scheduler.cache.advance(chunk)
         self.computed_tokens += chunk.end - chunk.start
         if job.scores is not None:
             job.scores += outcome.scores if token is None else outcome.scores[:-1]

@@ -4,6 +4,7 @@ from concurrent.futures import Future, wait
 
 from llguidance import LLMatcher
 
+from tokenport_server.engine.blocks import Kind
 from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.drafts import Drafter
 from tokenport_server.engine.jobs import Events, Jobs
@@ -11,15 +12,18 @@ from tokenport_server.engine.messages import EngineStats, TokenRequest
 from tokenport_server.engine.scheduler import Limits, Scheduler
 from tokenport_server.engine.step import DraftingRunner, OverlappingRunner, Runner
 from tokenport_server.engine.stepping import LockStep, Overlapped
+from tokenport_server.engine.tiers import LowerTiers
 
 
 class Engine:
     """For one thread. It drafts, and overlaps steps, where its runner can."""
 
-    def __init__(self, runner: Runner, limits: Limits, grammars: Grammars | None = None) -> None:
+    def __init__(
+        self, runner: Runner, limits: Limits, grammars: Grammars | None = None, tiers: LowerTiers | None = None
+    ) -> None:
         self._grammars = grammars or Grammars((), ())
         self._compiling: dict[int, tuple[TokenRequest, Future[LLMatcher]]] = {}
-        self.scheduler = Scheduler(limits, runner.release)
+        self.scheduler = Scheduler(limits, runner.release, tiers)
         self._jobs = Jobs(self.scheduler)
         drafter = Drafter(runner.step_costs[: limits.rows] if isinstance(runner, DraftingRunner) else ())
         stepping = Overlapped if isinstance(runner, OverlappingRunner) else LockStep
@@ -27,20 +31,28 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs.open or self._jobs.events or self._compiling)
+        tiers = self.scheduler.tiers
+        return bool(self._jobs.open or self._jobs.events or self._compiling or (tiers and tiers.busy))
 
     def stats(self) -> EngineStats:
         scheduler, stepping = self.scheduler, self._stepping
+        pools = scheduler.cache.pools
+        windows, states = pools.get(Kind.WINDOW), pools.get(Kind.STATE)
         return EngineStats(
             waiting=len(scheduler.waiting) + len(self._compiling),
             running=len(scheduler.running),
-            blocks_used=scheduler.limits.blocks - scheduler.pool.free,
+            blocks_used=pools[Kind.FULL].used,
             blocks=scheduler.limits.blocks,
+            window_blocks_used=windows.used if windows else 0,
+            window_blocks=scheduler.limits.window_blocks,
+            states_used=states.used if states else 0,
+            states=states.size if states else 0,
             steps=stepping.steps,
             step_tokens=self._jobs.computed_tokens,
             preemptions=scheduler.preemptions,
             drafted_tokens=stepping.drafted_tokens,
             accepted_tokens=stepping.accepted_tokens,
+            hit_tokens=dict(scheduler.hit_tokens),
         )
 
     def add(self, request_id: int, request: TokenRequest) -> None:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Finish = Literal["stop", "length", "error", "grammar_error"]
+Tier = Literal["cache", "host", "disk"]  # the KV cache itself, and those under it
 
 
 CONTROL = b"\xff"  # no UTF-8 has this byte
@@ -94,8 +95,13 @@ class EngineStats(Struct, array_like=True, gc=False):
     running: int = 0
     blocks_used: int = 0
     blocks: int = 0
+    window_blocks_used: int = 0
+    window_blocks: int = 0
+    states_used: int = 0
+    states: int = 0
     steps: int = 0
     step_tokens: int = 0
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those
+    hit_tokens: dict[str, int] = {}  # that sequences did not compute as they started, by the tier that had them

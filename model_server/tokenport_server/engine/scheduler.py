@@ -14,10 +14,11 @@ from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
 from operator import attrgetter
 
-from tokenport_server.engine.blocks import BLOCK_SIZE, BlockPool
 from tokenport_server.engine.budget import Begun, gets_rows, share_rows
+from tokenport_server.engine.cache import Cache, Hit
 from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import Chunk
+from tokenport_server.engine.tiers import LowerTiers, Tiers
 
 OVERTAKES = 4096  # one step of priority is worth this many places in the order of arrival
 GUEST_RATIO = 8  # a sequence is this many times as long as its guests' prompts together, since their work may be lost
@@ -30,6 +31,9 @@ class Limits:
     sequences: int  # in one step
     rows: int  # in one step
     prefix_caching: bool = True
+    window: int = 0  # of the layers that have `window_blocks`
+    window_blocks: int = 0
+    states: int = 0  # slots, counting slot 0
 
 
 def _tenant(sequence: Sequence) -> bytes:
@@ -42,18 +46,23 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, on_release: Callable[[Sequence], None]) -> None:
+    def __init__(self, limits: Limits, on_release: Callable[[Sequence], None], lower: LowerTiers | None = None) -> None:
         self.limits = limits
-        self._most_running = min(limits.sequences, limits.rows)
         self._on_release = on_release
-        self.pool = BlockPool(limits.blocks, limits.prefix_caching)
+        self.cache = Cache(
+            limits.blocks, limits.window, limits.window_blocks, limits.states, limits.rows, limits.prefix_caching
+        )
+        self.tiers = Tiers(self.cache, lower) if lower and limits.prefix_caching else None
+        self._most_running = min(limits.sequences, limits.rows, self.cache.most_sequences)
         self.waiting: dict[Sequence, Job] = {}  # these hold no blocks
         self.running: dict[Sequence, Job] = {}  # oldest first
         # Each tenant's waiting sequences by rank, and how many it has running. Neither keeps an empty entry.
         self._lines: OrderedDict[bytes, list[Sequence]] = OrderedDict()
         self._places: Counter[bytes] = Counter()
         self._guests: set[Sequence] = set()  # running ones that passed the first in line
+        self._fetching: set[Sequence] = set()  # waiting ones that have left their line while the lower tiers are read
         self.preemptions = 0
+        self.hit_tokens: Counter[str] = Counter()  # by tier
 
     def enqueue(self, sequence: Sequence, job: Job) -> None:
         self.waiting[sequence] = job
@@ -62,10 +71,11 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         tenant = _tenant(sequence)
         if self.waiting.pop(sequence, None):
-            line = self._lines[tenant]
-            del line[bisect_left(line, _rank(sequence), key=_rank)]
-            if not line:
-                del self._lines[tenant]
+            if sequence not in self._fetching:
+                self._leave_line(sequence)
+            self._fetching.discard(sequence)
+            if self.tiers:
+                self.tiers.end_fetch(sequence)
         elif self.running.pop(sequence, None):
             self._places[tenant] -= 1
             if not self._places[tenant]:
@@ -74,41 +84,55 @@ class Scheduler:
                 self._guests.remove(sequence)
             elif tenant in self._lines:
                 self._lines.move_to_end(tenant)  # it has had its turn
-            self.pool.release(sequence)
+            self.cache.release(sequence)
             self._on_release(sequence)
 
+    def distrust(self, sequence: Sequence) -> None:
+        """Keep what a failed sequence has computed from all others."""
+        entries = self.cache.distrust(sequence)
+        if self.tiers:
+            self.tiers.drop(entries)
+
     def plan(self, after: Iterable[Chunk] = ()) -> list[Chunk]:
-        """The next step. It is empty only when there is no work, or when it must wait for the step that it is `after`.
+        """The next step. It is empty only when no sequence can run, or when it must wait for the step it is `after`.
 
         That step is yet to be recorded. Preempting must wait for it, and so must the rest of a scored prompt.
         """
         begun = {chunk.sequence: chunk.end for chunk in after}
+        for sequence in (
+            self.tiers.work(idle=not self.running and bool(self._fetching or not self._lines)) if self.tiers else ()
+        ):
+            self._fetching.remove(sequence)
+            self.enqueue(sequence, self.waiting[sequence])
         if begun and any(each in begun for each, job in self.running.items() if job.scores is not None):
             return []
         if not (self._make_room(begun) and self._admit(begun)):
             return []
         chunks = share_rows(self.running, begun, self.limits.rows)
+        if not self.cache.prepare(chunks, self.running, overlaps=bool(begun)):
+            return []
+        if self.tiers:
+            self.tiers.save_evicted()
         # Neighbours with the same adapter share one pass over its weights.
         return sorted(chunks, key=attrgetter("sequence.request.adapter"))
 
     def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
         """Add as much as has slots. A guess takes no block that a running sequence may soon need."""
-        sequence = chunk.sequence
-        if self.pool.free > len(self.running):
-            self.pool.grow(sequence, len(draft))
-        chunk.draft = tuple(draft[: len(sequence.blocks) * BLOCK_SIZE - chunk.end])
+        self.cache.add_draft(chunk, draft, spare=len(self.running))
+        if self.tiers:
+            self.tiers.save_evicted()
 
-    def advance(self, chunk: Chunk) -> None:
-        """Record that a chunk's keys and values are in the cache."""
-        chunk.sequence.computed = chunk.end
-        if chunk.end // BLOCK_SIZE > chunk.start // BLOCK_SIZE:
-            self.pool.publish(chunk.sequence, chunk.start)
+    def _leave_line(self, sequence: Sequence) -> None:
+        line = self._lines[_tenant(sequence)]
+        del line[bisect_left(line, _rank(sequence), key=_rank)]
+        if not line:
+            del self._lines[_tenant(sequence)]
 
     def _make_room(self, begun: Begun) -> bool:
         """Give each running sequence a slot for its newest token. A preempted one is computed again later."""
-        for sequence in [each for each in self.running if len(each.tokens) >= len(each.blocks) * BLOCK_SIZE]:
-            drawing = begun.get(sequence) == len(sequence.tokens)
-            while sequence in self.running and not self.pool.grow(sequence, more=drawing):
+        for sequence in [each for each in self.running if len(each.tokens) >= each.room]:
+            start = begun.get(sequence, sequence.computed)
+            while sequence in self.running and not self.cache.grow(sequence, start, more=start == len(sequence.tokens)):
                 if begun:
                     return False
                 self._preempt(self.running)
@@ -117,7 +141,7 @@ class Scheduler:
     def _admit(self, begun: Begun) -> bool:
         """Start waiting sequences. False if one needs another's room, which must wait for the step that has `begun`."""
         started: set[Sequence] = set()  # none of them gives way in this step, so that the loop ends
-        while self.waiting:
+        while self._lines:
             sequence = first = self._next()
             in_the_way = self._room_for(first, begun, started, in_turn=True)
             if in_the_way is None and (short := self._overtaker(first)):
@@ -126,10 +150,15 @@ class Scheduler:
                 break
             if in_the_way and begun:
                 return False
-            while in_the_way and not self._fits(sequence, self._hits(sequence)):
+            while in_the_way and not self._fits(sequence, self._hit(sequence)):
                 in_the_way.remove(self._preempt(in_the_way))
-            self._start(sequence, as_guest=sequence is not first)
-            started.add(sequence)
+            hit = self._hit(sequence)
+            if self.tiers and self.tiers.fetch(sequence, hit, self._reusable(sequence)):
+                self._leave_line(sequence)
+                self._fetching.add(sequence)
+            else:
+                self._start(sequence, hit, as_guest=sequence is not first)
+                started.add(sequence)
         return True
 
     def _next(self) -> Sequence:
@@ -142,7 +171,7 @@ class Scheduler:
         has_surplus = bool(self._surplus())
         if not has_surplus and len(self.running) >= self._most_running:
             return None
-        served = set(self.running.values())
+        served = {*self.running.values(), *(self.waiting[sequence] for sequence in self._fetching)}
         unserved = (sequence for sequence, job in self.waiting.items() if job not in served)
         short = min(unserved, key=lambda sequence: len(sequence.tokens), default=None)
         if short is None or (has_surplus and self.waiting[first] in served):
@@ -155,12 +184,12 @@ class Scheduler:
 
     def _room_for(self, sequence: Sequence, begun: Begun, keep: Set[Sequence], in_turn: bool) -> set[Sequence] | None:
         """Running sequences that must give way to this one, as far as it needs. None if it cannot start even so."""
-        job, hits = self.waiting[sequence], self._hits(sequence)
-        needed = len(sequence.tokens) - len(hits) * BLOCK_SIZE
+        job, hit = self.waiting[sequence], self._hit(sequence)
+        needed = len(sequence.tokens) - hit.tokens
         rows = self.limits.rows + (len(self.running) >= self._most_running)  # with a place comes its row
         if not gets_rows(needed, job.scores is not None, self.running, begun, rows):
             return None
-        if self._fits(sequence, hits):
+        if self._fits(sequence, hit):
             return set()
         tenant, others = _tenant(sequence), set()
         if job not in self.running.values():
@@ -170,7 +199,7 @@ class Scheduler:
             if places > (fair := self._places[tenant] + 1):
                 others.update(sorted((each for each in self.running if _tenant(each) == rival), key=_rank)[fair:])
         others -= keep
-        return others if others and self._fits(sequence, hits, without=others) else None
+        return others if others and self._fits(sequence, hit, without=others) else None
 
     def _surplus(self) -> set[Sequence]:
         """Each request's running choices past its first `SURE_CHOICES`."""
@@ -178,19 +207,24 @@ class Scheduler:
         choices = ([each for each in job.choices.values() if each in self.running] for job in wide)
         return {each for running in choices for each in running[SURE_CHOICES:]}
 
-    def _hits(self, sequence: Sequence) -> list[int]:
+    def _reusable(self, sequence: Sequence) -> int:
         reusable = len(sequence.tokens) - 1  # a draw needs the last row's logits
         scores = self.waiting[sequence].scores
-        return self.pool.cached(sequence, reusable if scores is None else min(reusable, len(scores)))
+        return reusable if scores is None else min(reusable, len(scores))
 
-    def _fits(self, sequence: Sequence, hits: list[int], without: Collection[Sequence] = ()) -> bool:
+    def _hit(self, sequence: Sequence) -> Hit:
+        return self.cache.find(sequence, self._reusable(sequence))
+
+    def _fits(self, sequence: Sequence, hit: Hit, without: Collection[Sequence] = ()) -> bool:
         """Each that goes on running keeps a block to grow into, or the newcomer would be preempted at once."""
-        staying = len(self.running) - len(without)
-        return staying < self._most_running and self.pool.fits(sequence, hits, staying, without)
+        staying = len(self.running) - len(without) + len(self._fetching)
+        return staying < self._most_running and self.cache.fits(sequence, hit, staying, without, self._fetching)
 
-    def _start(self, sequence: Sequence, as_guest: bool) -> None:
+    def _start(self, sequence: Sequence, hit: Hit, as_guest: bool) -> None:
         job = self.waiting[sequence]
-        self.pool.admit(sequence, self._hits(sequence))
+        self.cache.admit(sequence, hit)
+        fetched = self.tiers.end_fetch(sequence, hit.tokens) if self.tiers else Counter()
+        self.hit_tokens.update(fetched, cache=hit.tokens - fetched.total())
         self.remove(sequence)
         self.running[sequence] = job
         self._places[_tenant(sequence)] += 1

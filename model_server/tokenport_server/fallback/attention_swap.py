@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
+from tokenport_server.decoder.device_cache import CachedLayer, DeviceCache
 from tokenport_server.decoder.low_rank import LayerHooks, runs_of
-from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.blocks import Kind
 from tokenport_server.fallback.own_memory import copy_mapped_weights
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch
@@ -61,28 +62,29 @@ class PagedAdapter:
         self._model = model
         self.adapters = LayerHooks(model)
         self._kernels = kernels
-        self._layers = self._survey()
-        self._caches: list[tuple[Tensor, Tensor]] = []
+        layers = (
+            CachedLayer(call.window, call.keys.shape[1], call.keys.shape[2], call.keys.dtype) for call in self._survey()
+        )
+        self._cache = DeviceCache(dict(enumerate(layers)), model.device)
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers)
+    def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
+        return self._cache.layout(eight_bit)
 
     def allocate(self, capacity: Capacity) -> None:
-        def cache(row: Tensor) -> Tensor:
-            return row.new_zeros(capacity.blocks, BLOCK_SIZE, *row.shape[1:])
+        self._cache.allocate(capacity)
 
-        self._caches = []
-        self._caches = [(cache(layer.keys), cache(layer.values)) for layer in self._layers]
+    def cache_tensors(self, kind: Kind) -> list[Tensor]:
+        return self._cache.tensors(kind)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         step = DeviceBatch.of(batch, self._model.device)
-        caches = iter(self._caches)  # in the order of the calls, as `_survey` met them
+        caches = iter(self._cache.layers.values())  # in the order of the calls, as `_survey` met them
 
         def attend(call: _Call) -> Tensor:
-            keys, values = next(caches)
-            self._kernels.store(call.keys, call.values, keys, values, step)
-            return self._kernels.attend(call.queries, keys, values, step, call.scale, call.window, call.softcap)
+            keys, values, kind = next(caches)
+            self._kernels.store(call.keys, call.values, keys, values, step, kind)
+            scores = call.scale, call.window, call.softcap
+            return self._kernels.attend(call.queries, keys, values, step, *scores, None, kind)
 
         with self.adapters.applied(runs_of(batch)):
             return self._run(step.tokens, step.positions, step.logit_rows, attend)

@@ -23,14 +23,19 @@ class Feed:
 
 @dataclass(frozen=True, slots=True)
 class PackedBatch:
-    """Host arrays. Each sequence has one run of rows: the last tokens of its first `lengths[i]`."""
+    """Host arrays. Each sequence has one run of rows: the last tokens of its first `lengths[i]`.
+
+    A sequence has a block table for the full kind of cache, and one for the window kind if the model has that. Both
+    begin at its first token, but a window's entries are stale until the block of the first key that a row sees.
+    """
 
     tokens: Ints  # [rows]
     positions: Ints  # [rows]
-    slots: Ints  # [rows] where each row's key and value go: block * BLOCK_SIZE + offset
+    slots: Ints  # [kinds, rows] where each row's key and value go: block * BLOCK_SIZE + offset
     row_starts: Ints  # [sequences + 1]
     lengths: Ints  # [sequences] with this step's rows
-    block_tables: Ints  # [sequences, most blocks], padded with zeros
+    blocks: Ints  # all block tables, end to end
+    table_starts: Ints  # [kinds, sequences] where each is in `blocks`
     logit_rows: Ints  # the rows whose logits are wanted, ascending; may be empty
     adapters: Ints | None = None  # [sequences] each one's adapter slot, from 1, or 0; None if all are 0
     feed: Feed | None = None  # only for a model that reads its batch as a `DeviceBatch`

@@ -89,11 +89,6 @@ def tiles_of(packed: PackedBatch) -> NDArray[np.int64]:
     return np.array([first, np.minimum(left, TILE_ROWS), packed.lengths[sequence] - left, sequence]).T
 
 
-def block_tables(packed: PackedBatch) -> tuple[Ints, Ints]:
-    sequences, width = packed.block_tables.shape
-    return packed.block_tables.ravel(), np.arange(sequences, dtype=np.int32)[None] * width
-
-
 def _spread(counts: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For `counts[i]` items of each owner i: each item's owner, and its number among that owner's."""
     owners = np.arange(len(counts)).repeat(counts)
@@ -135,9 +130,9 @@ def _parts(packed: PackedBatch) -> list[NDArray[Any]]:
     single = tiles[:, 1] == 1
     adapters = packed.adapters
     by_row = np.zeros_like(packed.tokens) if adapters is None else adapters.repeat(np.diff(packed.row_starts))
-    blocks, table_starts = block_tables(packed)
+    tables = [*packed.slots, *packed.table_starts, packed.blocks]
     per_row = [packed.tokens, packed.positions, by_row]
-    return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), packed.slots, *table_starts, blocks]
+    return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), *tables]
 
 
 def _join(parts: list[NDArray[Any]]) -> Ints:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.device_batch import DeviceBatch, block_tables, tiles_of, upload
+from tokenport_server.kernels.device_batch import DeviceBatch, tiles_of, upload
 from tokenport_server.kernels.operands import (
     Activation,
     Heads,
@@ -123,6 +123,9 @@ def store(
     keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch, kind: int = 0
 ) -> None:
     for rows, cache in ((keys, key_cache), (values, value_cache)):
+        if cache.itemsize == 1:  # torch cannot index FP8, and would make NaN of what is too large for it
+            most = torch.finfo(cache.dtype).max
+            rows, cache = rows.clamp(-most, most).to(cache.dtype).view(torch.uint8), cache.view(torch.uint8)
         cache.view(-1, *cache.shape[2:])[batch.slots[kind]] = rows.to(cache.dtype)
 
 
@@ -181,7 +184,7 @@ def attend(
     for call in batch.plans[window, kind]:
         tiles, rows = call.query_positions.shape
         keys, values = (
-            cache.flatten(0, 1).index_select(0, call.slots).view(tiles, -1, kv_heads, head_dim).transpose(1, 2)
+            _read(cache, call.slots, queries.dtype).view(tiles, -1, kv_heads, head_dim).transpose(1, 2)
             for cache in (key_cache, value_cache)
         )
         # The heads that share a key become more rows of it, so that no key is repeated.
@@ -242,6 +245,12 @@ def _of_stack(stack: Stack, index: int) -> Matrix:
     return Matrix(weight, None if stack.bias is None else stack.bias[outputs])
 
 
+def _read(cache: Tensor, slots: Tensor, wide: torch.dtype) -> Tensor:
+    if cache.itemsize > 1:
+        return cache.flatten(0, 1).index_select(0, slots)
+    return cache.view(torch.uint8).flatten(0, 1).index_select(0, slots).view(cache.dtype).to(wide)
+
+
 def _attention(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
@@ -280,7 +289,7 @@ def _plan(batch: DeviceBatch, window: int, kind: int) -> list[_Call]:
 
 def _call(batch: DeviceBatch, kind: int, tiles: NDArray[np.int64], key_positions: NDArray[np.int64]) -> _Call:
     first_row, rows, position, sequence = tiles.T[:, :, None]
-    blocks, table_starts = block_tables(batch.host)
+    blocks, table_starts = batch.host.blocks, batch.host.table_starts
     # Padding rereads the tile's last key: a mask would not stop the NaN that an unused slot may hold.
     read = np.minimum(key_positions, position + rows - 1)
     slots = blocks[table_starts[kind, sequence] + read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 class Kernels(Protocol):
     """Caches are contiguous and [blocks, BLOCK_SIZE, kv_heads, head_dim]. `kind` picks the batch's block tables.
 
+    An FP8 cache takes the nearest number that it holds, and is read in the queries' dtype.
     The keys, values and queries of `store` and `attend` may be strided; every other tensor is contiguous.
     """
 

@@ -2,12 +2,14 @@
 
 from collections import Counter, defaultdict
 from contextlib import suppress
+from typing import get_args
 
 import psutil
 from prometheus_client import Metric
 
 from tokenport_server.backends.contract import ReportingBackend
 from tokenport_server.catalog.catalog import Listing
+from tokenport_server.engine.messages import Tier
 from tokenport_telemetry.metrics import Durations, Labels, counter, footprint, gauge, histogram
 
 _MODEL = ("model",)
@@ -16,6 +18,10 @@ _OF_AN_ENGINE = (
     (gauge, "running_sequences", "running", "Sequences in the batch."),
     (gauge, "kv_blocks_used", "blocks_used", "KV blocks that running sequences hold."),
     (gauge, "kv_blocks", "blocks", "KV blocks in all."),
+    (gauge, "kv_window_blocks_used", "window_blocks_used", "Blocks of layers with a window that sequences hold."),
+    (gauge, "kv_window_blocks", "window_blocks", "Blocks of layers with a window in all."),
+    (gauge, "state_slots_used", "states_used", "Slots of recurrent state that running sequences hold."),
+    (gauge, "state_slots", "states", "Slots of recurrent state in all."),
     (counter, "steps", "steps", "Passes through the model."),
     (counter, "step_tokens", "step_tokens", "Tokens that the model has computed, of prompts and of answers."),
     (counter, "preemptions", "preemptions", "Sequences that gave up their blocks, to be computed again."),
@@ -64,10 +70,15 @@ class Figures:
 def _engines(listings: list[Listing]) -> list[Metric]:
     backends = {each.name: each.model.backend for each in listings if each.model and not each.parent}
     stats = {name: backend.stats() for name, backend in backends.items() if isinstance(backend, ReportingBackend)}
-    return [
+    plain = [
         kind(f"tokenport_{name}", meaning, _MODEL, {(model,): getattr(s, field) for model, s in stats.items() if s})
         for kind, name, field, meaning in _OF_AN_ENGINE
     ]
+    hits: dict[Labels, int] = {
+        (model, tier): s.hit_tokens.get(tier, 0) for model, s in stats.items() if s for tier in get_args(Tier)
+    }
+    meaning = "Tokens that sequences did not compute as they started, by the tier that had them."
+    return [*plain, counter("tokenport_prefix_hit_tokens", meaning, ("model", "tier"), hits)]
 
 
 def processes() -> list[Metric]:

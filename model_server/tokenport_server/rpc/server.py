@@ -51,14 +51,26 @@ class RpcServer:
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []  # one for each port, since keys are checked for a whole server
 
-    async def start(self, address: str, api_keys: Sequence[str] = (), tls: grpc.ServerCredentials | None = None) -> int:
-        """Listen on HOST:PORT, and return the port, which the system picks if it is 0."""
+    async def start(
+        self,
+        address: str,
+        api_keys: Sequence[str] = (),
+        tls: grpc.ServerCredentials | None = None,
+        *,
+        for_gateway: bool = False,
+    ) -> int:
+        """Listen on HOST:PORT, and return the port, which the system picks if it is 0.
+
+        The key of a port `for_gateway` lasts one run. It is no part of a tenant, whose cached prefixes may last longer.
+        """
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
         options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST)
         checks = [KeyCheck(keys, partial(self._watch.count_refusal, Reason.INVALID_KEY))] if keys else []
         server = grpc.aio.server(options=options, interceptors=[*checks, self._intake])
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(keys), server)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(
+            self._service(Keys(()) if for_gateway else keys), server
+        )
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         return await self._listen(server, address, tls)
 

@@ -7,11 +7,12 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from tokenport_server.decoder.contract import Capacity, PagedModel
+from tokenport_server.decoder.contract import CacheLayout, Capacity, PagedModel
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.decoder.reader import Adapter
-from tokenport_server.engine.blocks import BLOCK_SIZE, blocks_for
+from tokenport_server.engine.blocks import BLOCK_SIZE, Kind, blocks_for
 from tokenport_server.kernels.batch import Ints, PackedBatch
 from tokenport_server.kernels.device_batch import DeviceBatch, buffer_size, refill
 from tokenport_server.runners.step_costs import DRAFTED_ROWS
@@ -42,13 +43,16 @@ class GraphedDecoder:
         self._plain: list[Step] = []  # for each size
         self._adapted: list[Step] = []  # the same, or empty
         self._adapter_layout = 0  # that `_adapted` was captured with
-        self._spare_block = 0
+        self._spare_blocks = np.zeros(1, np.int32)  # one of each kind
+        self._has_states = False
         # Every graph reads its batch from the one buffer, and writes its logits to the other.
         self._inputs = self._logits = torch.empty(0)
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return self._decoder.kv_bytes_per_token
+    def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
+        return self._decoder.cache_layout(eight_bit)
+
+    def cache_tensors(self, kind: Kind) -> list[torch.Tensor]:
+        return self._decoder.cache_tensors(kind)
 
     def set_adapter(self, slot: int, adapter: Adapter) -> None:
         self._decoder.set_adapter(slot, adapter)
@@ -64,12 +68,14 @@ class GraphedDecoder:
     def allocate(self, capacity: Capacity) -> None:
         self._sizes, self._plain, self._adapted = [], [], []  # they point into the old cache
         # Padding rows read and write one more block, which the scheduler does not know of.
-        self._spare_block = capacity.blocks
-        self._decoder.allocate(replace(capacity, blocks=capacity.blocks + 1))
+        blocks, windows = capacity.blocks, capacity.window_blocks
+        self._spare_blocks = np.array([blocks, windows] if windows else [blocks], np.int32)
+        self._has_states = bool(capacity.states)
+        self._decoder.allocate(replace(capacity, blocks=blocks + 1, window_blocks=windows and windows + 1))
 
         sizes = _bucket_sizes(min(max(capacity.sequences, DRAFTED_ROWS), capacity.rows, _MOST_ROWS))
         most_blocks, device = sizes[-1] * blocks_for(capacity.context_length), self._decoder.device
-        size = buffer_size(self._padding(sizes[-1])) + most_blocks
+        size = buffer_size(self._padding(sizes[-1])) + len(self._spare_blocks) * most_blocks
         self._inputs = torch.empty(size, dtype=torch.int32, device=device)
         self._logits = torch.empty(sizes[-1], self._decoder.vocab, dtype=torch.float32, device=device)
         self._capture = self._new_capture()  # a pool of memory does not outlive its graphs
@@ -79,10 +85,11 @@ class GraphedDecoder:
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         rows, replays = len(batch.tokens), self._plain if batch.adapters is None else self._adapted
         bucket = bisect_left(self._sizes, rows)
-        decodes = rows == len(batch.logit_rows) and (rows == len(batch.lengths) or rows <= DRAFTED_ROWS)
+        splits = rows <= DRAFTED_ROWS and not self._has_states  # a row's state is made from that of the row before
+        decodes = rows == len(batch.logit_rows) and (rows == len(batch.lengths) or splits)
         if bucket >= len(replays) or not decodes:
             return self._decoder.forward(batch)
-        refill(self._inputs, _pad(_row_by_row(batch), self._sizes[bucket], self._spare_block))
+        refill(self._inputs, _pad(_row_by_row(batch), self._sizes[bucket], self._spare_blocks))
         replays[bucket]()
         return self._logits[:rows]
 
@@ -101,9 +108,11 @@ class GraphedDecoder:
         return replays[::-1]
 
     def _padding(self, size: int) -> PackedBatch:
-        none = np.zeros(0, np.int32)
-        empty = PackedBatch(none, none, none, np.zeros(1, np.int32), none, np.zeros((0, 1), np.int32), none)
-        return _pad(empty, size, self._spare_block)
+        none, by_kind = np.zeros(0, np.int32), np.zeros((len(self._spare_blocks), 0), np.int32)
+        empty = PackedBatch(none, none, by_kind, np.zeros(1, np.int32), none, none, by_kind, none)
+        if self._has_states:
+            empty = replace(empty, state_reads=none, state_writes=none)
+        return _pad(empty, size, self._spare_blocks)
 
     def _step(self, batch: DeviceBatch) -> None:
         self._logits[: len(batch.tokens)].copy_(self._decoder.run(batch))
@@ -119,30 +128,33 @@ def _row_by_row(batch: PackedBatch) -> PackedBatch:
     if rows == len(batch.lengths):
         return batch
     counts = np.diff(batch.row_starts)
-    tables = batch.block_tables.repeat(counts, axis=0)
+    tables = batch.table_starts.repeat(counts, axis=1)
     adapters = None if batch.adapters is None else batch.adapters.repeat(counts)
     starts = np.arange(rows + 1, dtype=np.int32)
-    return replace(batch, row_starts=starts, lengths=batch.positions + 1, block_tables=tables, adapters=adapters)
+    return replace(batch, row_starts=starts, lengths=batch.positions + 1, table_starts=tables, adapters=adapters)
 
 
-def _pad(batch: PackedBatch, size: int, spare_block: int) -> PackedBatch:
-    """Fill a decode step up with sequences of one token, all in the spare block."""
+def _pad(batch: PackedBatch, size: int, spare_blocks: Ints) -> PackedBatch:
+    """Fill a decode step up with sequences of one token, all in the spare blocks, which keep no state."""
     if len(batch.tokens) == size:
         return batch
 
-    def filled(array: Ints, value: int) -> Ints:
-        return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), value, np.int32)])
+    def filled(array: Ints, value: ArrayLike) -> Ints:
+        return np.hstack([array, np.full((*array.shape[:-1], size - array.shape[-1]), value, np.int32)])
 
     return PackedBatch(
         tokens=filled(batch.tokens, 0),
         positions=filled(batch.positions, 0),
-        slots=filled(batch.slots, spare_block * BLOCK_SIZE),
+        slots=filled(batch.slots, spare_blocks[:, None] * BLOCK_SIZE),
         row_starts=np.arange(size + 1, dtype=np.int32),
         lengths=filled(batch.lengths, 1),
-        block_tables=filled(batch.block_tables, spare_block),
+        blocks=np.concatenate([batch.blocks, spare_blocks]),
+        table_starts=filled(batch.table_starts, len(batch.blocks) + np.arange(len(spare_blocks))[:, None]),
         logit_rows=np.arange(size, dtype=np.int32),
         adapters=None if batch.adapters is None else filled(batch.adapters, 0),
         feed=batch.feed,
+        state_reads=None if batch.state_reads is None else filled(batch.state_reads, 0),
+        state_writes=None if batch.state_writes is None else filled(batch.state_writes, 0),
     )
 
 

@@ -11,7 +11,7 @@ from tokenport_server.decoder.contract import PagedModel
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Outcome
-from tokenport_server.kernels.batch import Feed, PackedBatch
+from tokenport_server.kernels.batch import Feed, Ints, PackedBatch
 from tokenport_server.runners.sampler import Draws, Sampler, select_rows
 
 
@@ -24,27 +24,44 @@ def pack(chunks: list[Chunk], adapters: Collection[int] = ()) -> PackedBatch:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         tokens += sequence.tokens[start:end] or (0,)
         tokens += chunk.draft
+        sizes += len(tokens), start, end - chunk.logit_rows, len(blocks)
         blocks.extend(sequence.blocks)
-        sizes += len(tokens), start, end - chunk.logit_rows, len(sequence.blocks)
-    row_ends, firsts, first_scored, held = np.frombuffer(array("i", sizes), np.int32).reshape(-1, 4).T
+    row_ends, firsts, first_scored, full_starts = np.frombuffer(array("i", sizes), np.int32).reshape(-1, 4).T
     starts = np.concatenate([[0], row_ends], dtype=np.int32)
     counts = row_ends - starts[:-1]
 
-    tables = np.zeros((len(chunks), held.max()), np.int32)
-    tables[np.arange(tables.shape[1]) < held[:, None]] = np.frombuffer(blocks, np.int32)
+    window_starts = []
+    for chunk in chunks if chunks[0].sequence.window_blocks else ():
+        window_starts.append(len(blocks))
+        blocks.extend(chunk.sequence.window_blocks)
+    table_starts = np.array([full_starts, window_starts] if window_starts else [full_starts], np.int32)
+    tables = np.frombuffer(blocks, np.int32)
+    reads, writes = _state_slots(chunks, starts) if chunks[0].sequence.states else (None, None)
 
     owners = np.arange(len(chunks)).repeat(counts)  # [rows] each row's chunk
     positions = np.arange(len(tokens), dtype=np.int32) + (firsts - starts[:-1])[owners]
     return PackedBatch(
         tokens=np.array(tokens, np.int32),
         positions=positions,
-        slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+        slots=tables[table_starts.take(owners, axis=1) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
         row_starts=starts,
         lengths=firsts + counts,
-        block_tables=tables,
+        blocks=tables,
+        table_starts=table_starts,
         logit_rows=np.flatnonzero(positions >= first_scored[owners]).astype(np.int32),
         adapters=np.array(adapters, np.int32) if any(adapters) else None,
+        state_reads=reads,
+        state_writes=writes,
     )
+
+
+def _state_slots(chunks: list[Chunk], row_starts: Ints) -> tuple[Ints, Ints]:
+    writes = np.zeros(row_starts[-1], np.int32)
+    for chunk, row in zip(chunks, row_starts.tolist(), strict=False):
+        for length, slot in chunk.sequence.states.items():
+            if chunk.start < length <= chunk.end + len(chunk.draft):
+                writes[row + length - 1 - chunk.start] = slot
+    return np.array([chunk.sequence.states[chunk.start] if chunk.start else 0 for chunk in chunks], np.int32), writes
 
 
 class PagedRunner:
@@ -76,7 +93,7 @@ class PagedRunner:
         return self._sampler.sample(chunks, select_rows(self._drafted_logits, rows), masks)
 
     def release(self, sequence: Sequence) -> None:
-        """Nothing to do: a sequence's state is in its blocks, which the scheduler owns."""
+        """Nothing to do: a sequence's state is in its blocks and slots, which the scheduler owns."""
 
     def _pack(self, chunks: list[Chunk]) -> PackedBatch:
         return pack(chunks, [self._adapter_slots[chunk.sequence.request.adapter] for chunk in chunks])

@@ -15,10 +15,11 @@ from typing import NoReturn
 import torch
 import torch.distributed
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.decoder.description import Attention, Decoder, find
 from tokenport_server.decoder.reader import Reader
 from tokenport_server.decoder.shard import shard
+from tokenport_server.engine.blocks import Kind
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.kernels.batch import PackedBatch
@@ -99,7 +100,7 @@ def start_ranks(
     # A GPU holds only its own rank's cache, and the first has the largest. On a CPU all share one memory.
     widths = [sum(each.kv_heads * each.head_dim for each in find(Attention, own.whole)) for own in orders]
     share = sum(widths) / widths[0] if device.type == "cpu" else 1
-    return ParallelDecoder(first, followers, round(first.whole.kv_bytes_per_token * share))
+    return ParallelDecoder(first, followers, share)
 
 
 def _devices(first: torch.device, ranks: int) -> list[torch.device]:
@@ -157,10 +158,20 @@ def _fail(cause: str) -> NoReturn:
 class ParallelDecoder:
     """A `PagedModel`."""
 
-    def __init__(self, first: Rank, followers: _Followers, kv_bytes_per_token: int) -> None:
-        self._first, self._followers = first, followers
-        self.kv_bytes_per_token = kv_bytes_per_token
+    def __init__(self, first: Rank, followers: _Followers, share: float) -> None:
+        """`share` is the memory that counts, as a multiple of the first rank's cache."""
+        self._first, self._followers, self._share = first, followers, share
         weakref.finalize(self, followers.close)
+
+    def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
+        own = self._first.whole.cache_layout(eight_bit)
+        full, window, state = (
+            round(size * self._share) for size in (own.full_bytes, own.window_bytes, own.state_bytes)
+        )
+        return CacheLayout(full, window, own.window, state)
+
+    def cache_tensors(self, kind: Kind) -> list[torch.Tensor]:
+        raise NotImplementedError("each rank has a part of the cache, so there are no lower tiers")
 
     def end_trial(self) -> None:
         self._followers.call("end_trial")

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,8 +76,7 @@ class Probe:
         self.vocab_size = self._expected[0].shape[-1]
 
     def check_paged(self, model: PagedModel) -> None:
-        model.allocate(_CAPACITY)
-        self._check(lambda spans: model.forward(_pack(spans)))
+        self._check(_stepper(model))
 
     def check_own_cache(self, model: OwnCacheModel) -> None:
         def extend(span: Span) -> Tensor:
@@ -117,9 +116,9 @@ class Probe:
 def first_logits(model: PagedModel, vocab_size: int) -> Tensor:
     """Of a short prompt and one token after it. This replaces the model's KV cache."""
     tokens = random.Random(0).choices(range(vocab_size), k=_FIRST_TOKENS)
-    model.allocate(_CAPACITY)
+    forward = _stepper(model)
     spans = Span(0, tokens, 0, _FIRST_TOKENS - 1), Span(0, tokens, _FIRST_TOKENS - 1, _FIRST_TOKENS)
-    logits = torch.cat([model.forward(_pack([span])).to("cpu", copy=True) for span in spans])
+    logits = torch.cat([forward([span]).to("cpu", copy=True) for span in spans])
     if not logits.isfinite().all():
         raise Disagreement(_NOT_FINITE)
     return logits
@@ -140,6 +139,24 @@ def _centred(logits: Tensor) -> Tensor:
     return logprobs.sub_(logprobs.mean(dim=-1, keepdim=True))
 
 
+def _stepper(model: PagedModel) -> Callable[[list[Span]], Tensor]:
+    """Give a model an empty cache, and return what runs a step on it."""
+    has_states = bool(model.cache_layout().state_bytes)
+    model.allocate(replace(_CAPACITY, states=5 if has_states else 0))
+    slots = [0, 0]  # each sequence writes to two in turn
+
+    def forward(spans: list[Span]) -> Tensor:
+        batch = _pack(spans)
+        if has_states:
+            reads, writes = np.array([slots[span.sequence] for span in spans], np.int32), np.zeros_like(batch.tokens)
+            for span, end in zip(spans, batch.row_starts[1:], strict=True):
+                writes[end - 1] = slots[span.sequence] = 1 + 2 * span.sequence + slots[span.sequence] % 2
+            batch = replace(batch, state_reads=reads, state_writes=writes)
+        return model.forward(batch)
+
+    return forward
+
+
 def _pack(spans: list[Span]) -> PackedBatch:
     positions = np.concatenate([np.arange(span.start, span.end, dtype=np.int32) for span in spans])
     counts = [span.end - span.start for span in spans]
@@ -148,9 +165,10 @@ def _pack(spans: list[Span]) -> PackedBatch:
     return PackedBatch(
         tokens=np.array([token for span in spans for token in span.tokens[span.start : span.end]], dtype=np.int32),
         positions=positions,
-        slots=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
+        slots=(blocks * BLOCK_SIZE + positions % BLOCK_SIZE)[None],
         row_starts=np.cumsum([0, *counts], dtype=np.int32),
         lengths=np.array([span.end for span in spans], dtype=np.int32),
-        block_tables=_BLOCK_TABLES[sequences],
+        blocks=_BLOCK_TABLES.ravel(),
+        table_starts=np.array([sequences], dtype=np.int32) * _BLOCK_TABLES.shape[1],
         logit_rows=np.arange(len(positions), dtype=np.int32),
     )

@@ -7,7 +7,6 @@ and only if the decoder then gives the very logits that the checked one gave. In
 import hashlib
 import logging
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
@@ -16,26 +15,25 @@ from msgspec import json
 from msgspec.structs import asdict
 from platformdirs import user_cache_path
 
-import tokenport_server
 from tokenport_server.decoder.contract import PagedModel
 from tokenport_server.decoder.reader import Reader
 from tokenport_server.files.fingerprint import fingerprint
 from tokenport_server.files.locating import read_settings
 from tokenport_server.hardware import free_memory
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import SIZING_OPTIONS, EngineOptions
 from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
 from tokenport_server.startup.probe import first_logits
+from tokenport_server.startup.tiers import code_digest
 from tokenport_server.weights.quantized.table import choose_quantization
 from tokenport_server.weights.saved import saved_source
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_HEADER = 10**8  # that safetensors reads
-_LIBRARIES = ("torch", "transformers", "safetensors", "numba", "llvmlite")
 # With any other option set, a model is not read as `_rebuild` reads it, or is not run on the fused decoder.
 _PLAIN_OPTIONS = {
-    *("path", "device", "dtype", "quantize", "runner", "engine", "remember_check", "repeatable"),
-    *("context_length", "kv_cache_bytes", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation"),
+    *("path", "device", "dtype", "quantize", "runner", "engine", "repeatable", "kv_cache_dtype"),
+    *SIZING_OPTIONS,
 }
 
 
@@ -115,7 +113,5 @@ def _header(file: Path) -> bytes:
 def _seal(body: bytes) -> bytes:
     """Differs for a record that is damaged, or that was made by other code or on another processor."""
     digest = hashlib.sha256(body)
-    digest.update(json.encode([list(map(version, _LIBRARIES)), dict(torch.cpu.get_capabilities())], order="sorted"))
-    for source in sorted(Path(tokenport_server.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+    digest.update(json.encode([code_digest(), dict(torch.cpu.get_capabilities())], order="sorted"))
     return digest.hexdigest().encode()

@@ -1,5 +1,6 @@
 """From an operator's options to a runner that is ready for its first step."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,17 +9,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tokenport_server.decoder.contract import Capacity
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.step import Runner
+from tokenport_server.engine.tiers import LowerTiers
 from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.hardware import choose_device, count_threads, free_memory
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.select import select_kernels
-from tokenport_server.options import EngineInfo, EngineOptions, RunnerName
+from tokenport_server.options import CacheDtype, EngineInfo, EngineOptions, RunnerName
 from tokenport_server.runners.adapters import Adapters
 from tokenport_server.runners.paged import FeedingRunner, PagedRunner
 from tokenport_server.runners.per_sequence import PerSequenceRunner
@@ -27,10 +29,13 @@ from tokenport_server.runners.step_costs import step_costs
 from tokenport_server.startup.capacity import choose_context, logit_bytes, plan_capacity
 from tokenport_server.startup.loaded import Loaded
 from tokenport_server.startup.remembered import recall, remember
+from tokenport_server.startup.tiers import lower_tiers
 from tokenport_server.startup.warm_up import warm_up
 
 if TYPE_CHECKING:
     from tokenport_server.fallback.checkpoint import Checkpoint
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,9 @@ class Started:
     runner: Runner
     info: EngineInfo
     capacity: Capacity
-    prefix_caching: bool
+    limits: Limits
     adapters: Adapters
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.capacity.blocks, self.capacity.sequences, self.capacity.rows, self.prefix_caching)
+    tiers: LowerTiers | None = None
 
 
 def start_runner(
@@ -51,16 +53,23 @@ def start_runner(
 ) -> Started:
     """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
+    if options.kv_cache_dir_bytes and not options.kv_cache_dir:
+        raise StartupError("--kv-cache-dir-size needs --kv-cache-dir.")
+    if (has_tiers := options.kv_cache_dir or options.kv_cache_host_bytes) and (lent or options.tensor_parallel > 1):
+        obstacle = "a model that is already in memory" if lent else "--tensor-parallel"
+        raise StartupError(f"--kv-cache-dir and --kv-cache-host-size do not go with {obstacle}.")
     stage = partial(_explained, device, "" if lent else f" in {options.path}")
     with stage("for the weights. Free some, give --quantize or --tensor-parallel, or serve a smaller model."):
         loaded = _load(options, device, lent)
     model, facts = loaded.model, loaded.facts
     if options.repeatable:
         _check_repeatable(options, device, facts.runner)
+    if options.kv_cache_dtype:
+        _check_cache_dtype(options.kv_cache_dtype, device, facts.runner)
     with stage("for the KV cache and a step's buffers. Lower --kv-cache-size or --max-sequences, or free some."):
-        capacity, adapters = _prepare(options, device, loaded)
-        token_bytes = model.kv_bytes_per_token
+        capacity, layout, adapters = _prepare(options, device, loaded)
 
+    blocks = capacity.blocks if layout.full_bytes else capacity.blocks_of(layout.window)
     info = EngineInfo(
         device=str(device),
         dtype=facts.dtype,
@@ -68,8 +77,17 @@ def start_runner(
         runner=facts.runner,
         context_length=capacity.context_length,
         vocab_size=facts.vocab_size,
-        kv_cache_tokens=capacity.blocks * BLOCK_SIZE,
-        kv_cache_bytes=capacity.blocks * BLOCK_SIZE * token_bytes,
+        kv_cache_tokens=max(blocks * BLOCK_SIZE, capacity.context_length),
+        kv_cache_bytes=layout.bytes_of(capacity),
+    )
+    limits = Limits(
+        capacity.blocks,
+        capacity.sequences,
+        capacity.rows,
+        prefix_caching=not isinstance(model, OwnCacheModel),
+        window=layout.window,
+        window_blocks=capacity.window_blocks,
+        states=capacity.states,
     )
     if device.type == "cpu" and facts.runner == "fused":
         from tokenport_server.kernels.cpu.sampling import draw
@@ -79,7 +97,9 @@ def start_runner(
         from tokenport_server.kernels.sampling import draw
     sampler = Sampler(vocabulary(), draw)
     if isinstance(model, OwnCacheModel):
-        return Started(PerSequenceRunner(model, sampler, adapters.slots), info, capacity, False, adapters)
+        if has_tiers:
+            _log.warning("No prefix is kept in host memory or a folder: the per-sequence runner has no prefix cache.")
+        return Started(PerSequenceRunner(model, sampler, adapters.slots), info, capacity, limits, adapters)
     # A CPU has no time to spare while the model runs, and other ranks would need the drawn tokens too.
     kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
     costs = step_costs(facts.runner, device) if options.speculation else ()
@@ -87,7 +107,7 @@ def start_runner(
     if device.type == "cuda":
         with stage("for the largest step. Lower --step-tokens, --max-sequences or --kv-cache-size."):
             warm_up(runner, capacity)
-    return Started(runner, info, capacity, True, adapters)
+    return Started(runner, info, capacity, limits, adapters, lower_tiers(options, device, loaded, capacity))
 
 
 @contextmanager
@@ -115,6 +135,16 @@ def _check_repeatable(options: EngineOptions, device: torch.device, runner: Runn
     raise StartupError(f"Answers cannot be made repeatable: {obstacle}. Leave out --repeatable.")
 
 
+def _check_cache_dtype(asked: CacheDtype, device: torch.device, runner: RunnerName) -> None:
+    too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+    if runner == "per-sequence":
+        raise StartupError("--kv-cache-dtype does not go with the per-sequence runner, on which this model runs.")
+    if too_old or device.type == "mps":
+        raise StartupError("On a GPU, --kv-cache-dtype needs NVIDIA's compute capability 8.9 or more. Leave it out.")
+    if asked != (own := "int8" if device.type == "cpu" and runner == "fused" else "fp8"):
+        raise StartupError(f"The {runner} runner on {device.type} has no {asked} cache. Give --kv-cache-dtype {own}.")
+
+
 def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None") -> Loaded:
     threads = options.threads or count_threads()
     if device.type == "cuda":
@@ -129,7 +159,7 @@ def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None
     return loaded
 
 
-def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tuple[Capacity, Adapters]:
+def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tuple[Capacity, CacheLayout, Adapters]:
     model, facts = loaded.model, loaded.facts
     # The CPU kernels read bfloat16 fastest, whatever the base has.
     narrow = facts.runner == "fused" and device.type == "cpu" and facts.dtype != "float32"
@@ -140,8 +170,11 @@ def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tu
         adapters.keep_to(options.adapter, applied=facts.adapter_applied)
     context = choose_context(options.context_length, facts.max_positions)
     sequence_bytes = logit_bytes(facts.vocab_size)
-    token_bytes, gpu = model.kv_bytes_per_token, device.type == "cuda"
-    capacity = plan_capacity(options, context, token_bytes, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes)
+    gpu, eight_bit = device.type == "cuda", bool(options.kv_cache_dtype)
+    layout = (
+        CacheLayout(model.kv_bytes_per_token) if isinstance(model, OwnCacheModel) else model.cache_layout(eight_bit)
+    )
+    capacity = plan_capacity(options, context, layout, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes)
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)
-    return capacity, adapters
+    return capacity, layout, adapters

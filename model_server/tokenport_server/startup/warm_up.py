@@ -11,7 +11,7 @@ _SAMPLINGS = (Sampling(temperature=0), Sampling(), Sampling(top_k=40, top_p=0.9,
 
 
 def warm_up(runner: Runner, capacity: Capacity) -> None:
-    """It leaves keys and values in the first blocks, which the scheduler still counts as empty."""
+    """It writes to the first blocks and slots, which the scheduler still counts as empty."""
     for length in _LENGTHS:
         for sampling in _SAMPLINGS:
             _step(runner, capacity, 1, length, sampling)
@@ -23,7 +23,11 @@ def _step(runner: Runner, capacity: Capacity, count: int, length: int, sampling:
     """Of `count` equal prompts, which share their blocks."""
     tokens = [0] * min(length, capacity.rows, capacity.context_length)
     request = TokenRequest(prompt=tokens, max_tokens=1, sampling=sampling, choices={0: []}, logprobs=1)
-    sequences = [Sequence(-1, request, 0, tokens, blocks=list(range(blocks_for(len(tokens))))) for _ in range(count)]
+    blocks = list(range(blocks_for(len(tokens))))
+    window_blocks = [block % capacity.window_blocks for block in blocks if capacity.window_blocks]
+    sequences = [Sequence(-1, request, 0, tokens, blocks=blocks, window_blocks=window_blocks) for _ in range(count)]
+    for slot, sequence in enumerate(sequences if capacity.states else (), 1):
+        sequence.states[len(tokens)] = slot
     runner.forward([Chunk(sequence, 0, len(tokens), 1) for sequence in sequences])
     runner.sample({})
     for sequence in sequences:

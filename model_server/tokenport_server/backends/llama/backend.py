@@ -192,5 +192,5 @@ def _check(options: EngineOptions) -> None:
     defaults = EngineOptions(path=options.path)
     for name in (field.name for field in fields(options) if field.name not in known):
         if (value := getattr(options, name)) and value != getattr(defaults, name):
-            flag = {"kv_cache_bytes": "kv_cache_size", "llama_args": "llama_arg"}.get(name, name).replace("_", "-")
+            flag = name.replace("_bytes", "_size").replace("llama_args", "llama_arg").replace("_", "-")
             raise StartupError(f"--{flag} does not go with {mode}. Leave it out.")

@@ -9,10 +9,11 @@ import numpy as np
 from numba import from_dtype, types
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels.cpu.cache import block_at, key_strip, value_strip, values_offset
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, kernel
 from tokenport_server.kernels.cpu.program import operation, row_of
 from tokenport_server.kernels.cpu.records import ATTENTION, STEP
-from tokenport_server.kernels.cpu.strips import FLOAT32, PANEL, STRIP, Strip, multiply
+from tokenport_server.kernels.cpu.strips import STRIP, multiply
 from tokenport_server.kernels.cpu.team import phase
 from tokenport_server.kernels.cpu.vectors import (
     exp,
@@ -22,7 +23,6 @@ from tokenport_server.kernels.cpu.vectors import (
     largest,
     linked,
     load,
-    longs,
     maximum,
     pointer,
     softcap,
@@ -41,18 +41,7 @@ STATE_EXTRA = 16  # a softmax's state is its weighted values, and after them its
 
 
 def scratch_bytes(group: int, padded_dim: int) -> int:
-    return 4 * TILE * group * (SCORE_STRIDE + 2 * (padded_dim + STATE_EXTRA))
-
-
-@kernel
-def _width(step: Record) -> int:
-    return 4 if step.cache_format == FLOAT32 else 2
-
-
-@kernel
-def keys_of(step: Record, op: Record, head: int, block: int) -> int:
-    """The address of a block's keys for one head. Its values follow them."""
-    return longs(step.caches)[op.cache] + (head * step.blocks + block) * 2 * BLOCK_SIZE * op.padded_dim * _width(step)
+    return 4 * TILE * group * (SCORE_STRIDE + 2 * (padded_dim + STATE_EXTRA)) + 4 * BLOCK_SIZE * padded_dim
 
 
 @kernel
@@ -97,23 +86,23 @@ def _attend_segment(
     step: Record, op: Record, head: int, row: int, tokens: int, segment: int, scores: Pointer, part: Pointer
 ) -> None:
     """The softmax states, over one segment alone, of `tokens` rows' queries that share one head's keys."""
-    size, width = op.padded_dim + STATE_EXTRA, _width(step)
+    size, wide = op.padded_dim + STATE_EXTRA, scores + TILE * op.group * SCORE_STRIDE
     queries = tokens * op.group
     position = ints(step.positions)[row]
     window = op.window if op.window else position + tokens
     base = segment * SEGMENT
     start = max(position + 1 - window - base, 0) // BLOCK_SIZE * BLOCK_SIZE
     end = min(position + tokens - base, SEGMENT)
-    table = ints(step.block_tables + 4 * (ints(step.sequences)[row] * step.table_width + base // BLOCK_SIZE))
-    values_offset = BLOCK_SIZE * op.padded_dim * width
+    table_start = ints(step.window_table_starts if op.window else step.table_starts)[ints(step.sequences)[row]]
+    table = ints(step.tables + 4 * (table_start + base // BLOCK_SIZE))
     query_rows = row_of(step, op.queries, 0) + (head * step.rows + row) * op.group * op.head_dim
     for offset in range(start, end, BLOCK_SIZE):
-        keys = keys_of(step, op, head, table[offset // BLOCK_SIZE])
+        keys = block_at(step, op, head, table[offset // BLOCK_SIZE])
         # Keys fetch the next keys, and the last ones the first values.
-        following = keys_of(step, op, head, table[start // BLOCK_SIZE]) + values_offset
+        following = block_at(step, op, head, table[start // BLOCK_SIZE]) + values_offset(step, op)
         if offset + BLOCK_SIZE < end:
-            following = keys_of(step, op, head, table[offset // BLOCK_SIZE + 1])
-        strip = Strip(keys, step.cache_format, op.head_dim, STRIP * width, PANEL * width, following)
+            following = block_at(step, op, head, table[offset // BLOCK_SIZE + 1])
+        strip = key_strip(step, op, keys, following, wide)
         multiply(query_rows, op.head_dim, queries, strip, scores + offset, SCORE_STRIDE, False)
     for query in range(queries):
         seen = position + query // op.group + 1 - base
@@ -127,13 +116,12 @@ def _attend_segment(
             for offset in range(start, end):
                 scores[query * SCORE_STRIDE + offset] = 0
     for offset in range(start, end, BLOCK_SIZE):
-        values = keys_of(step, op, head, table[offset // BLOCK_SIZE]) + values_offset
-        following = keys_of(step, op, head, table[min(offset + BLOCK_SIZE, end - 1) // BLOCK_SIZE]) + values_offset
+        block = block_at(step, op, head, table[offset // BLOCK_SIZE])
+        following = block_at(step, op, head, table[min(offset + BLOCK_SIZE, end - 1) // BLOCK_SIZE])
         # Stopping at `end` keeps out what an earlier owner left in the block: a NaN there would survive a zero weight.
         depth = min(end - offset, BLOCK_SIZE)
         for d in range(0, op.padded_dim, STRIP):
-            fetch = following + d * BLOCK_SIZE * width
-            strip = Strip(values + d * width, step.cache_format, depth, op.padded_dim * width, PANEL * width, fetch)
+            strip = value_strip(step, op, block, following, depth, d, wide)
             multiply(scores + offset, SCORE_STRIDE, queries, strip, part + d, size, True)
 
 

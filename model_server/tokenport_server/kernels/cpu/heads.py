@@ -2,16 +2,12 @@
 
 import numpy as np
 
-from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels.cpu.attention import keys_of
+from tokenport_server.kernels.cpu.cache import write_token
 from tokenport_server.kernels.cpu.compiler import Pointer, Record, kernel
 from tokenport_server.kernels.cpu.program import operation, row_of
 from tokenport_server.kernels.cpu.records import ANGLES, ATTENTION
-from tokenport_server.kernels.cpu.strips import FLOAT32
 from tokenport_server.kernels.cpu.team import phase
-from tokenport_server.kernels.cpu.vectors import floats, ints, store_half, sum_squares
-
-_LARGEST_HALF = np.float32(65504)
+from tokenport_server.kernels.cpu.vectors import floats, ints, sum_squares
 
 
 @operation(ANGLES, by_row=True)
@@ -50,7 +46,7 @@ def place_heads(member: Record, step: Record, op: Record, _row: int) -> None:
                 for d in range(dim):
                     query[d] = x[d] * scale
         if not op.borrows:
-            _write_cache(step, op, head, ints(step.slots)[row], key, value)
+            write_token(step, op, head, ints(step.window_slots if op.window else step.slots)[row], key, value)
 
 
 @kernel
@@ -71,16 +67,3 @@ def _prepare(step: Record, op: Record, kind: int, head: int, row: int, x: Pointe
     for d in range(turns):
         a, b = x[d], x[turns + d]
         x[d], x[turns + d] = a * angles[d] - b * angles[turns + d], b * angles[d] + a * angles[turns + d]
-
-
-@kernel
-def _write_cache(step: Record, op: Record, head: int, slot: int, key: Pointer, value: Pointer) -> None:
-    block, offset = divmod(slot, BLOCK_SIZE)
-    keys, wide = keys_of(step, op, head, block), step.cache_format == FLOAT32
-    first_value = (BLOCK_SIZE + offset) * op.padded_dim
-    for d in range(op.head_dim):
-        for index, number in ((d * BLOCK_SIZE + offset, key[d]), (first_value + d, value[d])):
-            if wide:
-                floats(keys)[index] = number
-            else:
-                store_half(keys + 2 * index, min(max(number, -_LARGEST_HALF), _LARGEST_HALF))

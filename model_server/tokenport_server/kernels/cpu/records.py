@@ -16,13 +16,15 @@ def _record(integers: str, floats: str = "", **others: "np.dtype[np.void]") -> "
 
 STEP = _record(
     # The arena, and the tables. A buffer's entry is its address and the floats from one of its rows to the next.
-    "arena kernels buffers caches cache_format blocks"
+    "arena kernels buffers caches cache_format blocks window_blocks"
     # Room that operations use in turn. Each thread has `scratch_bytes` of its own.
     " scratch scratch_bytes levels narrow parts picks bands"
     # By adapter slot and product, a low-rank term: its rank, its format and its two factors' addresses.
     " low_ranks products"
     # As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length.
-    " rows positions slots sequences row_starts block_tables table_width longest logit_rows"
+    " rows positions sequences row_starts longest logit_rows"
+    # All block tables; then the slots and the tables' starts, for layers without a window and for those with one.
+    " tables slots table_starts window_slots window_table_starts"
     # Each run is (first row, end row, slot): rows that share an adapter.
     " runs run_count"
 )
@@ -55,7 +57,7 @@ KEEP = _record("buffer width")
 # target = the cosines, then the sines, of the row's position times `turns` frequencies, and all times `scale`.
 ANGLES = _record("target frequencies turns", "scale")
 
-# A cache is [kv_heads, blocks, keys and values, 32 * padded_dim], and `queries` is [kv_heads, rows, group, head_dim].
+# A cache is [kv_heads, blocks, a block's bytes], and `queries` is [kv_heads, rows, group, head_dim].
 # Where norms span heads, `squares` has each row's mean square for its queries, then for its keys.
 ATTENTION = _record(
     "source queries target kv_heads group head_dim padded_dim cache borrows window angles turns squares sinks"

@@ -135,6 +135,18 @@ def load(builder: ir.IRBuilder, source: ir.Value) -> ir.Value:
     return builder.load(builder.bitcast(source, FLOATS.as_pointer()), align=4)
 
 
+@instruction(vector, types.int64)
+def load_bytes(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """Signed ones, as floats."""
+    return builder.sitofp(builder.load(at(builder, address, ir.VectorType(I8, LANES)), align=1), FLOATS)
+
+
+@instruction(types.void, types.int64, types.float32)
+def store_byte(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    """Of a whole number from -127 to 127."""
+    builder.store(builder.fptosi(value, I8), at(builder, address, I8))
+
+
 @instruction(types.void, pointer, vector)
 def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(target, FLOATS.as_pointer()), align=4)

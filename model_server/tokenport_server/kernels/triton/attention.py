@@ -39,10 +39,11 @@ def attend(
     kv_heads = key_cache.shape[2]
     group = heads // kv_heads
     dim_block = max(triton.next_power_of_2(head_dim), _LEAST_BLOCK)
-    head_bytes = dim_block * key_cache.element_size()
+    dtype = queries.dtype if key_cache.itemsize == 1 else key_cache.dtype  # of the products
+    head_bytes = dim_block * dtype.itemsize
     keys_block = max(min(_KEYS_BYTES // head_bytes, 64), _LEAST_BLOCK)
     # Float32 has no tensor cores at full precision, and like a very large head it needs far more registers for a pair.
-    most_pairs = _LEAST_BLOCK if key_cache.dtype == torch.float32 or dim_block > 256 else 64
+    most_pairs = _LEAST_BLOCK if dtype == torch.float32 or dim_block > 256 else 64
     out = queries.new_empty(queries.shape)
 
     def launch(tiles: Tensor, rows: int, pairs_block: int, partials: Tensor | None, log_sums: Tensor | None) -> None:
@@ -133,7 +134,8 @@ def _attend(
     live_pair = pair < rows * GROUP
     live = live_pair[:, None] & (dim < HEAD_DIM)
     query = tl.load(queries + (row * row_stride + head * head_stride)[:, None] + dim * dim_stride, live, 0.0)
-    query = query.to(key_cache.dtype.element_ty)
+    if not key_cache.dtype.element_ty.is_fp8():
+        query = query.to(key_cache.dtype.element_ty)
 
     # The keys that any of these pairs sees, and then this split's share of them.
     end = first_position + tl.minimum(rows, tl.cdiv(first_pair + PAIRS_BLOCK, GROUP))
@@ -161,7 +163,8 @@ def _attend(
         slot = tl.load(table + key // PAGE, held, 0).to(tl.int64) * PAGE + key % PAGE
         at = ((slot * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dim
         written = held[:, None] & (dim < HEAD_DIM)
-        scores = tl.dot(query, tl.trans(tl.load(key_cache + at, written, 0.0)), input_precision="ieee")
+        keys = tl.load(key_cache + at, written, 0.0).to(query.dtype)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if SOFTCAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
@@ -172,7 +175,7 @@ def _attend(
         scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(value_cache + at, written, 0.0)
+        values = tl.load(value_cache + at, written, 0.0).to(query.dtype)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
         total = total * decay + tl.sum(weights, 1)
         top = new_top

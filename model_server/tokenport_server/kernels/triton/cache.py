@@ -9,6 +9,8 @@ from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Heads
 from tokenport_server.kernels.triton.rowwise import clamp, norming
 
+_LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+
 
 def store(
     keys: Tensor, values: Tensor, key_cache: Tensor, value_cache: Tensor, batch: DeviceBatch, kind: int = 0
@@ -76,7 +78,14 @@ def _store(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     dim = tl.arange(0, DIM_BLOCK)
     x = tl.load(source + row * row_stride + head * head_stride + dim * dim_stride, dim < HEAD_DIM)
-    tl.store(cache + (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * HEAD_DIM + dim, x, dim < HEAD_DIM)
+    _write(cache + (tl.load(slots + row).to(tl.int64) * KV_HEADS + head) * HEAD_DIM + dim, x, dim < HEAD_DIM)
+
+
+@triton.jit
+def _write(target: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    if target.dtype.element_ty.is_fp8():
+        x = clamp(x.to(tl.float32), _LARGEST_FP8).to(target.dtype.element_ty)
+    tl.store(target, x, live)
 
 
 @triton.jit
@@ -139,10 +148,10 @@ def _rope_store(
         )
         if rotations is not None:
             key = key * cos + turned_key * sin
-        tl.store(key_cache + cached, key, inside)
+        _write(key_cache + cached, key, inside)
         source += KV_HEADS * HEAD_DIM
         value, _ = _normed(source, own, dim, dim, inside, None, row, value_weight, value_epsilon, VALUE_WIDTH, CLIP)
-        tl.store(value_cache + cached, value, inside)
+        _write(value_cache + cached, value, inside)
 
 
 @triton.jit
