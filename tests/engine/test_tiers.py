@@ -60,6 +60,14 @@ def test_another_replica_finds_a_running_streams_prompt_and_an_ended_ones_answer
     assert cached(start(tmp_path, limits), request(asked.prompt + answer)) == 288
 
 
+def test_a_prompt_that_is_evicted_at_once_is_kept(tmp_path):
+    engine = start(tmp_path, replace(PLAIN, blocks=7))
+    for token in range(4):
+        engine.add(token, request([token] * 200))
+    drain(engine)
+    assert [cached(start(tmp_path), request([token] * 200)) for token in range(4)] == [192] * 4
+
+
 @every_kind
 def test_host_memory_takes_what_is_evicted(limits):
     small = replace(limits, blocks=8, window_blocks=limits.window_blocks and 8, states=limits.states and 5)

@@ -1,6 +1,7 @@
 """Windows, the lower tiers and the 8-bit cache, on real forms."""
 
-import functools
+# ruff: noqa: F811
+
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.decoder.cases import case_model
-from tests.decoder.test_families import change_weights, seeded
+from tests.decoder.test_families import change_weights, saved, seeded  # noqa: F401
 from tests.runners.driving import own_logprobs, random_tokens, served_logprobs, start
 from tests.runners.test_graphs import attend_from_tensors
 from tests.runners.test_repeatability import answer
@@ -21,17 +22,6 @@ from tokenport_server.startup import loaded
 
 LONG = seeded(8 * random_tokens(50), seed=7, max_tokens=40)
 SMALL_STEPS = {"context_length": 512, "step_tokens": 32, "max_sequences": 2}
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    @functools.cache
-    def saved(name):
-        model, folder = case_model(name), tmp_path_factory.mktemp(name)
-        model.save_pretrained(folder)
-        return model, folder
-
-    return saved
 
 
 def engine_of(started):

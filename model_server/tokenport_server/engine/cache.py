@@ -49,8 +49,9 @@ class Cache:
         if 0 < window_blocks < window_blocks_needed(window, rows):
             self.most_tokens = min(self.most_tokens, window_blocks * BLOCK_SIZE)
         self.most_sequences = self._states.size // 2 if self._states else rows
-        # If a list, it collects what is worth keeping in a lower tier, each block after those before it.
-        self.worth_keeping: list[Entry] | None = None
+        # If lists, they collect for a lower tier what is new and worth keeping, and what ended sequences have used.
+        self.made: list[Entry] | None = None
+        self.used: list[Entry] | None = None
 
     def needs(self, kind: Kind, blocks: int) -> range:
         """The numbers of the digests that a kind must have, for a sequence to go on after so many blocks."""
@@ -173,9 +174,9 @@ class Cache:
         return entries
 
     def release(self, sequence: Sequence) -> None:
-        if self.worth_keeping is not None and self._prefix_caching:
+        if self.used is not None and self._prefix_caching:
             count = sequence.computed // BLOCK_SIZE
-            self.worth_keeping += [(kind, sequence.digest(i)) for kind in self.pools for i in self.needs(kind, count)]
+            self.used += [(kind, sequence.digest(i)) for kind in self.pools for i in self.needs(kind, count)]
         # Last block first: a prefix's end is of no use without its start, so it should be evicted sooner.
         for block in reversed(sequence.blocks):
             self._full.release(block)
@@ -228,8 +229,8 @@ class Cache:
             sequence.latest_snapshot = 0 if at_landmark else length
 
     def _publish(self, kind: Kind, block: int, digest: bytes, keep: bool) -> bool:
-        if keep and self.worth_keeping is not None:
-            self.worth_keeping.append((kind, digest))
+        if keep and self.made is not None:
+            self.made.append((kind, digest))
         return self.pools[kind].publish(block, digest)
 
 

@@ -86,6 +86,11 @@ class FolderStore:
         self._opened = False
         self._try_to_open()
 
+    @property
+    def paused(self) -> bool:
+        """Whether a write has just failed."""
+        return time.monotonic() < self._paused_until
+
     def has(self, entry: Entry) -> bool:
         return self._opened and os.path.exists(self._file(entry))
 
@@ -107,15 +112,11 @@ class FolderStore:
         return None
 
     def lacking(self, entries: list[Entry]) -> list[tuple[Entry, int]]:
-        """Count the entries as just used. Returns those that should be `put`, each with its time of use.
-
-        Later ones count as a little older, since the end of a prefix is of no use without its start.
-        """
-        if time.monotonic() < self._paused_until or not (self._opened or self._try_to_open()):
+        """Count the entries as just used. Returns those that should be `put`, each with its time of use."""
+        if self.paused or not (self._opened or self._try_to_open()):
             return []
-        missing, now = [], time.time_ns()
-        for place, entry in enumerate(entries):
-            used = now - 1000 * place
+        missing = []
+        for entry, used in dated(entries):
             try:
                 os.utime(self._file(entry), ns=(used, used))
             except FileNotFoundError:
@@ -128,11 +129,11 @@ class FolderStore:
     def put(self, entry: Entry, content: memoryview, used: int) -> None:
         """From one thread."""
         size = _on_disk(_CHECKSUM_BYTES + len(content))
-        if time.monotonic() < self._paused_until or size > self._limit:
+        if self.paused or size > self._limit:
             return
         file, partial = self._file(entry), ""
         try:
-            if not self._folder.is_dir() and not self._try_to_open():  # someone has cleared the cache
+            if not (self._opened and self._folder.is_dir()) and not self._try_to_open():  # it may have been deleted
                 return
             self._make_room(size)
             descriptor, partial = tempfile.mkstemp(".tmp", f"{file.name}.", self._folder)  # for its owner alone
@@ -201,6 +202,12 @@ class FolderStore:
         if topic not in self._said:
             self._said.add(topic)
             _log.warning(f"The KV cache's folder, {self._given}, {problem}")
+
+
+def dated(entries: list[Entry]) -> list[tuple[Entry, int]]:
+    """Each with a time of use. Later ones count as a little older: a prefix's end is of no use without its start."""
+    now = time.time_ns()
+    return [(entry, now - 1000 * place) for place, entry in enumerate(entries)]
 
 
 def _checksum(file: Path, content: memoryview) -> bytes:

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 from tokenport_server.engine.blocks import BLOCK_SIZE, Kind
 from tokenport_server.engine.cache import Cache, Entry, Hit
 from tokenport_server.engine.sequence import Sequence
-from tokenport_server.engine.stores import FolderStore, HostStore
+from tokenport_server.engine.stores import FolderStore, HostStore, dated
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _PATIENCE = 2.0  # the seconds that sequences wait for a tier that gives nothing
 _PIECE_BYTES = 2**26  # are copied out together
 _FOLDER_BACKLOG = 2**28  # bytes that are copied out and not yet written; more blocks wait in the cache
 _HOST_BACKLOG = 2**31  # the same, but more blocks are lost
-_MOST_OFFERS = 4096  # that wait for a folder that hangs
+_MOST_OFFERS, _MOST_UNSAVED = 2**12, 2**16  # that wait for a folder that hangs
 _READERS = 4
 _READ_AHEAD = 64  # blocks
 
@@ -102,15 +102,14 @@ class Tiers:
         self._last_arrival = 0.0
         self._said: set[str] = set()
         if self._folder:
-            cache.worth_keeping = []
+            cache.made, cache.used = [], []
         for pool in cache.pools.values() if self._host else ():
             pool.evicted = []
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self._reading or self._cache.worth_keeping or self._offers or self._unsaved or self._to_folder.size()
-        )
+        saving = self._cache.made or self._cache.used or self._offers or self._unsaved
+        return bool(self._reading or saving or self._to_folder.size())
 
     def fetch(self, sequence: Sequence, hit: Hit, reusable: int) -> bool:
         """Look for more than a hit, once for each start. If True, the sequence waits until `work` returns it."""
@@ -145,7 +144,7 @@ class Tiers:
         """Between two steps. Returns the sequences whose fetch is over. If `idle`, it waits a moment for news."""
         if not self.busy:
             return []
-        if idle and not self._cache.worth_keeping and self._arrivals.empty():
+        if idle and not (self._cache.made or self._cache.used) and self._arrivals.empty():
             self._news.wait(0.001)  # not long, since commands may come
         self._news.clear()
         if self._folder:
@@ -178,12 +177,14 @@ class Tiers:
                 backlog.add(0, partial(store.drop, entries))
 
     def _save_new(self, folder: FolderStore) -> None:
+        """New blocks are copied at once, before anything can evict them. Used ones are if the folder lacks them."""
         cache = self._cache
-        if cache.worth_keeping:
-            if len(self._offers) < _MOST_OFFERS:
-                self._offers.append(self._to_folder.thread.submit(folder.lacking, cache.worth_keeping))
-                self._offers[-1].add_done_callback(lambda _: self._news.set())
-            cache.worth_keeping = []
+        if cache.made and not folder.paused and len(self._unsaved) < _MOST_UNSAVED:
+            self._unsaved.update(dated(cache.made))
+        if cache.used and len(self._offers) < _MOST_OFFERS:
+            self._offers.append(self._to_folder.thread.submit(folder.lacking, cache.used))
+            self._offers[-1].add_done_callback(lambda _: self._news.set())
+        cache.made, cache.used = [], []
         while self._offers and self._offers[0].done():
             self._unsaved.update(self._offers.popleft().result())
         room, blocks, times = min(_FOLDER_BACKLOG - self._to_folder.size(), _PIECE_BYTES), {}, {}
