@@ -161,7 +161,7 @@ _loading_flags = section(
         type=TIMEOUT,
         default=60,
         metavar="SECONDS",
-        help="Kill and restart an engine that takes longer than this over one step.",
+        help="Kill and restart an engine that makes no progress for so long.",
     ),
 )
 

@@ -35,7 +35,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     speculation: bool = True
     repeatable: bool = False  # on a GPU too, a row gets the same bits in any batch
     threads: int | None = None
-    step_timeout: float = 60.0  # the most seconds for one step
+    step_timeout: float = 60.0  # the most seconds without progress
     tensor_parallel: int = 1  # ranks
     runner: RunnerName | None = None  # the first to try; a model may still fall back from it
     attn_implementation: str | None = None  # one of transformers'; it selects the per-sequence runner

@@ -28,6 +28,8 @@ _OWN_PORT = ("grpc.so_reuseport", 0)  # or a second server shares the port witho
 _ANY_PINGS = (("grpc.keepalive_permit_without_calls", 1), ("grpc.http2.max_ping_strikes", 0))
 # gRPC drops the calls of a burst past 1,000 that have not reached their handler. Our own queue refuses with a reason.
 _ANY_BURST = (("grpc.server.max_pending_requests", 2**16), ("grpc.server.max_pending_requests_hard_limit", 2**16))
+# On a fast link gRPC would widen its windows until it buffers whole messages that `Intake` has not asked for.
+_SMALL_WINDOWS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2**20))
 _LIVENESS = "liveness"  # a health service that is SERVING for as long as the event loop answers
 _GRACE_SECONDS = 1
 
@@ -65,7 +67,7 @@ class RpcServer:
         """
         keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
-        options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST)
+        options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST, *_SMALL_WINDOWS)
         checks = [KeyCheck(keys, partial(self._watch.count_refusal, Reason.INVALID_KEY))] if keys else []
         server = grpc.aio.server(options=options, interceptors=[*checks, self._intake])
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(
