@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from tokenport_server.text.infill import Infill
 from tokenport_server.text.lark import Grammar
 from tokenport_server.text.request import Chat, Prompt, Request
 from tokenport_server.text.resume import Resume
+from tokenport_server.text.schema_check import SchemaCheck, Validators
 from tokenport_server.text.settings import with_defaults
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
@@ -34,25 +35,37 @@ class Job:
     answer: Answer
     grammar: Grammar | None  # yet to be tried
     hidden_tokens: frozenset[int]  # the control tokens that the answer's text leaves out
+    check: SchemaCheck | None
 
 
 class Generation:
     """A job that is running. Always close it."""
 
-    def __init__(self, answer: Answer, stream: TokenStream) -> None:
-        self._answer = answer
+    def __init__(self, job: Job, stream: TokenStream) -> None:
+        self._answer = job.answer
+        self._check = job.check
         self._stream = stream
+        self._mismatch: RequestError | None = None
 
     def __aiter__(self) -> "Generation":
         return self
 
     async def __anext__(self) -> list[AnswerEvent]:
+        if self._mismatch:
+            raise self._mismatch
         if self._answer.done:
             raise StopAsyncIteration
         events = self._answer.fold(await self._stream.read() if self._answer.needs_tokens else [])
         for event in events:
             if isinstance(event, Delta) and event.finish in ("stop", "tool_calls"):
                 self._stream.stop(event.index)  # the engine knows nothing of stop strings
+        if self._check:
+            deltas = [event for event in events if isinstance(event, Delta)]
+            try:
+                await self._check.follow(deltas)
+            except RequestError as error:  # the last text still goes out, and the error takes the place of the end
+                self._mismatch = error
+                return [replace(delta, finish=None, stop_string="") for delta in deltas]
         return events
 
     def close(self) -> None:
@@ -81,6 +94,10 @@ class ServedModel:
     @cached_property
     def _trials(self) -> Trials:
         return Trials(self.template.markers.tokens, self.tokenizer.size)
+
+    @cached_property
+    def _validators(self) -> Validators:
+        return Validators()
 
     @property
     def vocab_size(self) -> int:
@@ -130,17 +147,18 @@ class ServedModel:
             resume.check_request(request.echo, max_tokens)
             answer.replay(resume, tokens.stop_tokens)
         controls = self.tokenizer.control_tokens
-        return Job(
-            request, tokens, answer, grammar, controls if request.skip_special_tokens else controls & stop_tokens
-        )
+        hidden = controls if request.skip_special_tokens else controls & stop_tokens
+        return Job(request, tokens, answer, grammar, hidden, SchemaCheck.of(request, answer.replayed, self._validators))
 
     async def try_grammar(self, job: Job) -> None:
-        """Refuse a job whose grammar the engine could not compile."""
+        """Refuse a job whose grammar the engine could not compile, or whose answer could not be checked."""
         if job.grammar:
             await self._trials.check(job.grammar, "output_format" if job.request.output_format else "chat.tools")
+        if job.check:
+            await job.check.try_form()
 
     def generate(self, job: Job) -> Generation:
-        return Generation(job.answer, self.backend.generate(job.tokens))
+        return Generation(job, self.backend.generate(job.tokens))
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """By default a text gets BOS, and a chat has only what its template writes."""
