@@ -67,6 +67,15 @@ def test_light_training_keeps_its_effect_over_a_bfloat16_base(family, config, wa
     assert 0.95 < (logprobs[: len(text) - 1].sum() - before) / effect < 1.05
 
 
+@pytest.mark.slow
+def test_ranks_run_an_adapter_that_is_merged_in_float32(tmp_path):
+    save_tiny_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    exact, text = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32), random_tokens(60)
+    tuned = train_lightly(tmp_path / "lora", exact, lora(use_dora=True), text)
+    _, result = _answer(tmp_path / "base", tmp_path / "lora", text, tensor_parallel=2)
+    assert gap(tuned, result) < 0.05 * gap(exact, result)
+
+
 def test_nothing_is_merged_or_rounded_into_a_16_bit_dtype(base, tmp_path):
     tuned = save_adapter(tmp_path, base.model, lora(use_dora=True, modules_to_save=["norm"], bias="all"))
     options = EngineOptions(path=str(base.folder), adapter=str(tmp_path), dtype="bfloat16")

@@ -57,6 +57,7 @@ def _local_config(model: str, revision: str | None) -> dict[str, Any] | None:
     """None unless it is on this machine."""
     from huggingface_hub import errors, try_to_load_from_cache
 
+    file: object
     try:
         if os.path.isabs(model) or os.path.isdir(model):
             file = os.path.join(model, "config.json")
