@@ -11,6 +11,9 @@ _INTERRUPTED = 130  # as a shell reports Ctrl-C
 _COMMANDS = {
     "serve": ("serve", "serve"),
     "chat": ("chat", "chat"),
+    "batch": ("batch", "batch"),
+    "pull": ("pull", "pull"),
+    "models": ("models", "models"),
     "model-server": ("serve", "model_server"),
     "gateway": ("gateway", "gateway"),
     "health": ("health", "health"),

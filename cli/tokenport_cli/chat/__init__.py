@@ -66,9 +66,9 @@ def chat(
     """
     from tokenport import AuthenticationError, Client, TokenportError
     from tokenport_cli.chat.conversation import Conversation
-    from tokenport_cli.chat.own_server import own_server
     from tokenport_cli.chat.piped import read_message
-    from tokenport_cli.chat.screen import harmless
+    from tokenport_cli.own_server import own_server
+    from tokenport_cli.screen import harmless
 
     source = click.get_current_context().get_parameter_source("server")
     may_start = source not in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
@@ -81,7 +81,8 @@ def chat(
                 Client(server, api_key=api_key, tls=read_caller_tls(tls, ca, cert, cert_key))
             )
             if not (models := _find_models(client, server, model, may_start)):
-                client = cleanup.enter_context(own_server(str(model)))
+                address, key = cleanup.enter_context(own_server("model-server", str(model)))
+                client = cleanup.enter_context(Client(address, api_key=key))
                 models = client.models()
             name = _first_that_chats(models)
             conversation = Conversation(client, system, {"model": name, **sampling})

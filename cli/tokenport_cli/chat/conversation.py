@@ -3,7 +3,8 @@
 from typing import Any
 
 from tokenport import Client, InvalidRequestError, Message, Stream
-from tokenport_cli.chat.screen import Answering, note
+from tokenport_cli.chat.screen import Answering
+from tokenport_cli.screen import note
 
 
 class Conversation:

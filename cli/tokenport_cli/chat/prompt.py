@@ -10,7 +10,7 @@ from prompt_toolkit.output import create_output
 
 from tokenport import TokenportError
 from tokenport_cli.chat.conversation import Conversation
-from tokenport_cli.chat.screen import harmless, note
+from tokenport_cli.screen import harmless, note
 
 
 def take_turns(conversation: Conversation, model: str) -> None:

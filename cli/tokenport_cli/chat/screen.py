@@ -1,26 +1,11 @@
 """What the chat prints. Only an answer's text goes to stdout, and the rest only to a person or a log."""
 
-import re
 import sys
 from typing import Self
 
 import click
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def harmless(text: str) -> str:
-    """Spell out what a terminal would act on. Each character stands alone, so no sequence survives being split."""
-    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
-
-
-def is_watched() -> bool:
-    """Whether notes reach a terminal."""
-    return sys.stderr is not None and sys.stderr.isatty()
-
-
-def note(text: str) -> None:
-    click.secho(harmless(text), dim=True, err=True)
+from tokenport_cli.screen import harmless, is_watched
 
 
 class Answering:

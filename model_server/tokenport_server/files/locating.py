@@ -68,6 +68,14 @@ def gguf_parts(name: str) -> list[str]:
     return [f"{name[: ending.start()]}-{part + 1:05}-of-{ending[1]}{name[-5:]}" for part in range(int(ending[1]))]
 
 
+def pick_gguf(names: Iterable[str], choice: str) -> str | None:
+    """The model file that has this name, or this type at its end, as in Q4_K_M. Of several, the plainest."""
+    ending = re.compile(rf"(.*[-._/])?{re.escape(choice)}", re.IGNORECASE)
+    models = {gguf_parts(name)[0] for name in names if _GGUF_ENDING.search(name)}
+    typed = (name for name in models if ending.fullmatch(_GGUF_ENDING.sub("", name)) and "mmproj" not in name.lower())
+    return choice if choice in models else min(typed, key=lambda name: (len(name), name), default=None)
+
+
 def weight_files(names: Iterable[str]) -> list[str]:
     """By their names alone, which tells whether there are any. `stored_weights` gives those to read."""
     names = sorted(name for name in names if name not in ADAPTER_WEIGHTS)
@@ -128,7 +136,7 @@ def locate(model: str, revision: str | None = None, need: Need = "everything", w
     """The folder of a model that is named by a path or by a hub id; or its GGUF file, the first if it is split."""
     if model.startswith(modelscope.SCHEME):
         folder = modelscope.download(model, revision, with_weights=need == "everything")
-    elif is_gguf(model):
+    elif is_gguf(model) or (_REPOSITORY_FILE.fullmatch(model) and not os.path.isdir(model)):
         return _locate_gguf(model, revision)
     else:
         folder = Path(model).absolute() if os.path.isdir(model) else _fetch(model, revision, need, with_code)
@@ -200,7 +208,8 @@ def _locate_gguf(model: str, revision: str | None) -> Path:
         return Path(gguf_parts(model)[0]).absolute()
     if not (match := _REPOSITORY_FILE.fullmatch(model)):
         raise StartupError(f"There is no file {model}. Name a GGUF file by its path, or as org/name:file.gguf.")
-    repository, names = match[1], gguf_parts(match[2])
+    repository = match[1]
+    names = gguf_parts(match[2] if _GGUF_ENDING.search(match[2]) else _file_of_type(repository, match[2], revision))
     try:
         if not isinstance(try_to_load_from_cache(repository, names[-1], revision=revision), str):
             log.info("Downloading %s", model)
@@ -210,6 +219,28 @@ def _locate_gguf(model: str, revision: str | None) -> Path:
     except Exception as error:
         raise _explain(error, model, revision) from error
     return Path(paths[0])
+
+
+def _file_of_type(repository: str, kind: str, revision: str | None) -> str:
+    """One that is cached whole needs no word from the hub."""
+    from huggingface_hub import constants, model_info, try_to_load_from_cache
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    cached = pick_gguf(
+        (file.relative_to(folder).as_posix() for folder in snapshots.glob("*") for file in folder.rglob("*")), kind
+    )
+    if cached and isinstance(try_to_load_from_cache(repository, gguf_parts(cached)[-1], revision=revision), str):
+        return cached
+    try:
+        names = [
+            file.rfilename for file in model_info(repository, revision=revision, timeout=_HUB_SECONDS).siblings or []
+        ]
+    except Exception as error:
+        raise _explain(error, repository, revision) from error
+    if not (name := pick_gguf(names, kind)):
+        offered = ", ".join(sorted({gguf_parts(name)[0] for name in matching(names, "*.gguf")})) or "none"
+        raise StartupError(f"{repository!r} has no GGUF file of the type {kind}. Its GGUF files: {offered}.")
+    return name
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> StartupError:

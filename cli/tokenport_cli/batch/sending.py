@@ -1,0 +1,99 @@
+"""Keeps a server full of a batch's rows, and decides which failures are a row's result and which are tried again."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import aiohttp
+
+from tokenport_cli.batch.files import BadRow, Request, Results
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may take any time
+_UNAVAILABLE = (502, 503, 504)
+_TRIES_AFTER_A_FAULT = 3  # a 500
+_LONGEST_PAUSE = 120
+
+
+class Sender:
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        model: str | None,
+        patience: float,
+        results: Results,
+        on_result: Callable[[], object],
+    ) -> None:
+        self._root = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._model = {"model": model} if model else {}
+        self._patience, self._results, self._on_result = patience, results, on_result
+        self._down_since: float | None = None
+
+    async def send_all(self, rows: Iterator[Request | BadRow], concurrency: int) -> None:
+        """Raises ValueError if the server stays down or refuses the key. Rows that it did not answer have no result."""
+
+        async def work() -> None:
+            for row in rows:
+                if isinstance(row, BadRow):
+                    self._results.add_error(row)
+                else:
+                    self._results.add_response(row, *await self._answer(session, row))
+                self._on_result()
+
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=_TIMEOUT) as session:
+            await self._check_address(session)
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(concurrency):
+                        workers.create_task(work())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+
+    async def _check_address(self, session: aiohttp.ClientSession) -> None:
+        """Or a mistyped address would give every row a 404 for its result."""
+        try:
+            async with session.get(f"{self._root}/v1/models") as response:
+                if response.status == 404:
+                    raise ValueError(f"{self._root} has no /v1/models. Check --url.")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ValueError(f"No server answers at {self._root}: {error}") from None
+
+    async def _answer(self, session: aiohttp.ClientSession, row: Request) -> tuple[int, str | None, Any]:
+        body = {key: value for key, value in row.body.items() if key not in ("stream", "stream_options")} | self._model
+        faults, pause = 0, 0.25
+        while True:
+            try:
+                async with session.post(self._root + row.route, json=body) as response:
+                    status, headers, text = response.status, response.headers, await response.text(errors="replace")
+            except (aiohttp.ClientError, TimeoutError) as error:
+                self._note_outage(str(error) or type(error).__name__)
+            else:
+                if status == 401:
+                    raise ValueError("The server needs another key. Give it with --api-key or TOKENPORT_API_KEY.")
+                if status in _UNAVAILABLE:
+                    self._note_outage(f"HTTP {status}: {text[:300]}")
+                else:
+                    self._down_since, faults = None, faults + (status >= 500)
+                    if status != 429 and (status < 500 or faults == _TRIES_AFTER_A_FAULT):
+                        return status, headers.get("x-request-id"), _parsed(text)
+                if (asked := headers.get("retry-after", "")).isdecimal():
+                    pause = min(int(asked), _LONGEST_PAUSE)
+            await asyncio.sleep(pause * random.uniform(1, 1.5))  # so that the rows do not all come back at once
+            pause = min(2 * pause or 0.25, 8)
+
+    def _note_outage(self, cause: str) -> None:
+        self._down_since = self._down_since or time.monotonic()
+        if time.monotonic() - self._down_since >= self._patience:
+            raise ValueError(f"The server has been down for {self._patience:g} s. Run this again to go on. {cause}")
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:  # a proxy's page, perhaps
+        return text
