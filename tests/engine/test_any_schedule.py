@@ -51,7 +51,8 @@ def requests(draw):
         stop_tokens=draw(st.frozensets(tokens, max_size=1)),
         logprobs=logprobs,
         score_prompt=logprobs is not None and draw(st.booleans()),
-        cache_salt=draw(st.sampled_from([b"", b"", b"other", b"third"])),
+        tenant=(tenant := draw(st.sampled_from([b"", b"", b"other", b"third"]))),
+        cache_salt=tenant,
         priority=draw(st.sampled_from([0, 0, -1, 2])),
     )
 

@@ -19,9 +19,7 @@ def start(blocks=64, sequences=8, rows=64):
 
 def request(tenant, length=5, max_tokens=1, n=1, priority=0):
     choices = {i: [] for i in range(n)}
-    return TokenRequest(
-        prompt=[1] * length, max_tokens=max_tokens, choices=choices, cache_salt=tenant, priority=priority
-    )
+    return TokenRequest(prompt=[1] * length, max_tokens=max_tokens, choices=choices, tenant=tenant, priority=priority)
 
 
 def ended(events):
@@ -64,7 +62,7 @@ def test_two_floods_share_the_places_evenly():
     for request_id in range(40):
         engine.add(request_id, request(b"first" if request_id < 20 else b"second", max_tokens=100))
         engine.step()
-    assert sorted(each.request.cache_salt for each in engine.scheduler.running) == [b"first"] * 4 + [b"second"] * 4
+    assert sorted(each.request.tenant for each in engine.scheduler.running) == [b"first"] * 4 + [b"second"] * 4
 
 
 def test_with_one_place_tenants_take_turns():

@@ -105,7 +105,7 @@ def test_a_prompt_that_needs_the_whole_cache_is_not_starved_by_those_that_pass_i
     run.step()
     large = run.add(380, max_tokens=2)
     for _ in range(150):
-        run.add(40, tokens, token=1 if same else None, cache_salt=next(tenant))
+        run.add(40, tokens, token=1 if same else None, tenant=(name := next(tenant)), cache_salt=name)
         run.step()
     assert run.is_answered(large)
     assert any(run.events[large + 1 :])

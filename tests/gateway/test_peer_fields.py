@@ -28,6 +28,7 @@ WORKING = [
     ({"logit_bias": [[5, 1.5], [6, False]]}, {"logit_bias": {5: 1.5, 6: -100}}),
     ({"reasoning_budget_tokens": 7}, {"thinking_budget": 7}),
     ({"thinking_budget_tokens": -1}, {"thinking_budget": None}),
+    ({"cache_salt": "x"}, {"cache_salt": "x"}),
     ({"stop": "x"}, {"stop": ["x"]}),
     ({"options": {"num_predict": 5, "top_k": 3, "num_ctx": 4096}, "top_k": 4}, {"max_tokens": 5, "top_k": 4}),
 ]
@@ -72,6 +73,12 @@ def test_what_cannot_be_honoured_is_named_unless_it_is_neutral(api, route):
             reply = api.post(route, **ROUTES[route], **sent)
             assert (reply.status, name in reply.json["error"]["message"]) == (400, True), sent
     assert api.post(route, **ROUTES[route], **{name: neutral for name, (_, neutral) in REFUSED.items()}).status == 200
+
+
+@pytest.mark.parametrize("special", [None, False, True])
+def test_tokens_are_counted_as_the_answers_prompt_would_have_them(api, backend, special):
+    assert api.post("/v1/messages/count_tokens", **ROUTES["/v1/messages"], add_special_tokens=special).status == 200
+    assert value_of(backend.requests[-1], "add_special_tokens") is special
 
 
 @pytest.mark.parametrize("route", CHATS)

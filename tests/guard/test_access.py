@@ -71,7 +71,7 @@ def test_a_preflight_needs_no_key_and_a_page_can_read_its_refusal(keyed):
     assert (reply.status, reply.headers["access-control-allow-origin"]) == (401, origin["Origin"])
 
 
-def test_each_key_has_its_own_cache_salt_which_no_body_can_change(keyed, stack):
+def test_each_key_has_its_own_cache_salt_which_no_body_can_leave(keyed, stack):
     def salt(headers, **fields):
         assert keyed.http.send("POST", CHAT, HI | fields, headers).status == 200
         return stack.next_stream().request.cache_salt
@@ -85,6 +85,17 @@ def test_each_key_has_its_own_cache_salt_which_no_body_can_change(keyed, stack):
             InferenceServiceStub(channel).Generate(request, metadata=[("x-api-key", key)])
             salts.add(stack.next_stream().request.cache_salt)
     assert len(salts) == 7
+
+
+def test_a_callers_salt_divides_its_cache_and_earns_no_share(keyed, stack):
+    def sent(key, salt):
+        assert keyed.http.send("POST", CHAT, HI | {"cache_salt": salt}, bearer(key)).status == 200
+        return stack.next_stream().request
+
+    anns, bobs = [sent("ann", salt) for salt in (None, "a", "b")], sent("bob", "a")
+    assert len({request.cache_salt for request in (*anns, bobs)}) == 4
+    assert sent("ann", "a").cache_salt == anns[1].cache_salt
+    assert anns[0].tenant == anns[1].tenant == anns[2].tenant != bobs.tenant
 
 
 def test_a_tenant_outlasts_the_key_that_serve_makes_for_its_gateway(stack):

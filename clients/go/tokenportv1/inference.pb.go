@@ -399,6 +399,8 @@ type GenerateRequest struct {
 	// Whom the request is for, where one API key serves several callers, as a gateway's does. Each pair of a key and
 	// a tenant has its own prefix cache, and a fair share of the server.
 	Tenant string `protobuf:"bytes,41,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Of one tenant's requests, only those with the same salt share cached prefixes. It earns no share of its own.
+	CacheSalt string `protobuf:"bytes,42,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// Goes on with an answer that another replica began. The rest of the request must be as it was, with the `model`,
 	// `request_id` and `seed` of its `accepted` event. Only what follows is sent, but the usage covers the whole answer.
 	Resume        *Resume `protobuf:"bytes,30,opt,name=resume,proto3" json:"resume,omitempty"`
@@ -655,6 +657,13 @@ func (x *GenerateRequest) GetPriority() int32 {
 func (x *GenerateRequest) GetTenant() string {
 	if x != nil {
 		return x.Tenant
+	}
+	return ""
+}
+
+func (x *GenerateRequest) GetCacheSalt() string {
+	if x != nil {
+		return x.CacheSalt
 	}
 	return ""
 }
@@ -3374,7 +3383,7 @@ var File_tokenport_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xcb\v\n" +
+	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xea\v\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\x06prompt\x18\x02 \x01(\tH\x00R\x06prompt\x12(\n" +
@@ -3412,7 +3421,9 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"request_id\x18\x19 \x01(\tR\trequestId\x12\x1a\n" +
 	"\bpriority\x18( \x01(\x05R\bpriority\x12\x16\n" +
-	"\x06tenant\x18) \x01(\tR\x06tenant\x12,\n" +
+	"\x06tenant\x18) \x01(\tR\x06tenant\x12\x1d\n" +
+	"\n" +
+	"cache_salt\x18* \x01(\tR\tcacheSalt\x12,\n" +
 	"\x06resume\x18\x1e \x01(\v2\x14.tokenport.v1.ResumeR\x06resume\x1a<\n" +
 	"\x0eLogitBiasEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x05R\x03key\x12\x14\n" +

@@ -58,6 +58,7 @@ class _SharedOptions(TypedDict, total=False):
     request_id: str | None
     priority: int | None
     tenant: str | None
+    cache_salt: str | None
     # The form of the answer: at most one of the next four.
     json_schema: Mapping[str, Any] | type | None
     regex: str | None

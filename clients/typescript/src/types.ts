@@ -60,6 +60,7 @@ export interface AnswerOptions extends ModelOptions {
   requestId?: string;
   priority?: number;
   tenant?: string;
+  cacheSalt?: string;
   /** The form of the answer. Give at most one of `jsonSchema`, `regex`, `choices` and `grammar`. */
   jsonSchema?: JsonSchema;
   regex?: string;

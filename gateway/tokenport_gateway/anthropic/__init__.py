@@ -18,7 +18,8 @@ async def answer(body: MessagesBody, context: Context) -> JsonObject | Streamed:
 
 async def count_tokens(body: MessagesBody, context: Context) -> JsonObject:
     """Count the prompt tokens of a Messages request."""
-    request = await context.prepare(lambda: pb.TokenizeRequest(model=body.model, chat=generation(body, "").chat))
+    fields: JsonObject = {"model": body.model, "add_special_tokens": body.add_special_tokens}
+    request = await context.prepare(lambda: pb.TokenizeRequest(chat=generation(body, "").chat, **fields))
     response = await context.pool.call("Tokenize", request)
     return {"input_tokens": len(response.token_ids)}
 

@@ -14,7 +14,7 @@ from tokenport_gateway.core.refusals import GENERATION_FIELDS
 _MOST_BIASES = 2**16  # checked here, since converting them is the costly part
 _PASSED_ON = (
     *("model", "min_tokens", "stop_token_ids", "ignore_eos", "temperature", "top_p", "top_k", "min_p"),
-    *("presence_penalty", "frequency_penalty", "priority", "add_special_tokens", "skip_special_tokens"),
+    *("presence_penalty", "frequency_penalty", "priority", "cache_salt", "add_special_tokens", "skip_special_tokens"),
 )
 _BUDGETS = ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 _LIMITS = ("n_predict", "num_predict", "max_new_tokens")
@@ -48,6 +48,7 @@ class SamplingBody(Body, kw_only=True):
     min_tokens: Int32 | None = None
     ignore_eos: bool | None = None
     priority: Int32 | None = None
+    cache_salt: str | None = None
     max_tokens: Int32 | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[Int32] | None = None

@@ -58,7 +58,8 @@ class TokenRequest(Struct, frozen=True, kw_only=True, tag=True):
     grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
     json_schema: str = ""  # where `grammar` is nothing but this schema, for an engine that takes schemas itself
     thought_budget: ThoughtBudget | None = None
-    cache_salt: bytes = b""  # names the tenant, which has its own prefix cache and its share of each step
+    tenant: bytes = b""  # each has its share of the running places
+    cache_salt: bytes = b""  # only requests with the same one share cached prefixes
     priority: int = 0  # among one tenant's requests, lower goes first
     adapter: str = ""  # the digest of a LoRA that the engine holds
 

@@ -37,7 +37,7 @@ class Limits:
 
 
 def _tenant(sequence: Sequence) -> bytes:
-    return sequence.request.cache_salt
+    return sequence.request.tenant
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

@@ -68,6 +68,7 @@ class Record:
         asked_model = request.pop("model", "")
         request.pop("request_id", None)
         request.pop("tenant", None)  # a digest of a key
+        request.pop("cache_salt", None)  # a secret too
         parameters = {
             name: value for name, value in request.items() if name in _PARAMETERS or isinstance(value, int | float)
         }

@@ -44,6 +44,7 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
         prompt=_read_prompt(request),
         seed=request.seed if request.HasField("seed") else secrets.randbits(53),  # survives JSON's doubles
         tenant=tenant,
+        cache_salt=request.cache_salt,
         priority=request.priority,
         settings=settings,
         n=request.n or 1,

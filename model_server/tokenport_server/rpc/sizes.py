@@ -42,6 +42,7 @@ def _check_generate(request: pb.GenerateRequest, limits: RequestLimits) -> None:
     _limit("stop_token_ids", len(request.stop_token_ids), _MOST_TOKEN_IDS, "ids")
     _limit("logit_bias", len(request.logit_bias), _MOST_TOKEN_IDS, "ids")
     _limit("request_id", len(request.request_id), _LONGEST_NAME, "characters")
+    _limit("cache_salt", len(request.cache_salt), _LONGEST_NAME, "characters")
     form = request.output_format
     if kind := form.WhichOneof("format"):
         _check_schemas(

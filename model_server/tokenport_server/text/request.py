@@ -41,6 +41,7 @@ class Request:
     prompt: Prompt
     seed: int
     tenant: bytes = b""
+    cache_salt: str = ""  # divides the tenant's prefix cache
     priority: int = 0
     settings: Mapping[str, float] = field(default_factory=dict)  # those of `settings.RULES` that the caller gave
     n: int = 1
