@@ -16,7 +16,7 @@ from numba.core import cgutils
 from tokenport_server.kernels.cpu import byte_products
 from tokenport_server.kernels.cpu.codes import SPAN, Codes, pieces
 from tokenport_server.kernels.cpu.compiler import LANES, REGISTERS, Pointer, compile_apart
-from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW
+from tokenport_server.kernels.cpu.layout import FETCH_DISTANCE, MULTIPLY, ROUND_ROW
 from tokenport_server.kernels.cpu.strips import STRIP, plain_loop, prefetch, stride_from
 from tokenport_server.kernels.cpu.vectors import (
     F32,
@@ -137,17 +137,31 @@ def _unpack(builder: ir.IRBuilder, address: ir.Value, stride: int, bits: int, ki
 
 
 def _emit_multiply(layout: Codes, builder: ir.IRBuilder, *operands: ir.Value) -> None:
-    strip, inputs, levels, rows, out, following = operands
+    """One row has a copy of the code to itself, with no loop over rows and with its totals in registers."""
+    strip, inputs, levels, rows, out, _following = operands
+    with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (one, several):
+        with one:
+            totals = builder.bitcast(cgutils.alloca_once(builder, FLOATS, size=STRIP // LANES), out.type)
+            _emit_strip(layout, builder, strip, inputs, levels, I64(1), totals)
+            for i in range(0, STRIP, LANES):
+                store(builder, advance(builder, out, I64(i)), load(builder, advance(builder, totals, I64(i))))
+        with several:
+            _emit_strip(layout, builder, strip, inputs, levels, rows, out)
+
+
+def _emit_strip(layout: Codes, builder: ir.IRBuilder, *operands: ir.Value) -> None:
+    strip, inputs, levels, rows, out = operands
     offset, size = partial(stride_from, builder), layout.block_type.itemsize
     spans, together = layout.block // SPAN, _SUMS // _COLUMNS // max(SPAN // layout.group, 1)
     pass_bytes = builder.mul(rows, I64(layout.entry_bytes))
-    with plain_loop(builder, builder.mul(rows, I64(STRIP // LANES))) as index:
-        store(builder, advance(builder, out, builder.mul(index, I64(LANES))), FLOATS(None))
+    with plain_loop(builder, rows) as row:
+        for i in range(0, STRIP, LANES):
+            store(builder, advance(builder, out, offset(I64(i), row, I64(STRIP))), FLOATS(None))
     with plain_loop(builder, _count(builder, inputs, layout.block)) as index:
         block = offset(strip, index, I64(size))
         steps = _unpack_steps(layout, builder, block) if layout.step_bits else None
         with plain_loop(builder, I64(spans)) as span:
-            ahead = offset(offset(following, index, I64(size)), span, I64(size // spans))
+            ahead = offset(builder.add(block, I64(FETCH_DISTANCE)), span, I64(size // spans))
             for line in range(0, size // spans, 64):
                 prefetch(builder, builder.add(ahead, I64(line)))
             entries = offset(levels, offset(span, index, I64(spans)), builder.mul(pass_bytes, I64(layout.passes)))

@@ -51,7 +51,8 @@ class Codes(Struct, frozen=True, tag=True):
 
     def start_of(self, field: str) -> int:
         """In a block."""
-        return (self.block_type.fields or {})[field][1]
+        fields: Any = self.block_type.fields
+        return fields[field][1]
 
     @property
     def entry_bytes(self) -> int:

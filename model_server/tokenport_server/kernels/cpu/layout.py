@@ -14,8 +14,9 @@ from tokenport_server.kernels.cpu.vectors import pointer
 _int = types.int64
 # (x, inputs, levels, row, rows): write x as one row of a band's levels.
 ROUND_ROW = (pointer, _int, _int, _int, _int)
-# (strip, inputs, levels, rows, out, following): out[rows, STRIP] = levels @ strip, while the next strip is fetched.
+# (strip, inputs, levels, rows, out, following): out[rows, STRIP] = levels @ strip. The `following` strip is read next.
 MULTIPLY = (_int, _int, _int, _int, pointer, _int)
+FETCH_DISTANCE = 6 << 10  # how far ahead a kernel fetches weights that it passes over once
 
 
 class Layout(Protocol):

@@ -17,12 +17,13 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, compile_apart
-from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW, as_bits, in_strips
+from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, compile_apart, entry
+from tokenport_server.kernels.cpu.layout import FETCH_DISTANCE, MULTIPLY, ROUND_ROW, as_bits, in_strips
 from tokenport_server.kernels.cpu.strips import PANEL, PANELS, STRIP, emit_cases, plain_loop, prefetch, stride_from
 from tokenport_server.kernels.cpu.vectors import (
     F32,
     FLOATS,
+    HALVES,
     I16,
     I32,
     I64,
@@ -33,6 +34,7 @@ from tokenport_server.kernels.cpu.vectors import (
     floats,
     fma,
     instruction,
+    ints,
     largest,
     load,
     maximum,
@@ -65,16 +67,9 @@ class Words(Struct, frozen=True, tag=True):
         return _row_bytes(inputs)
 
     def pack(self, weight: Tensor, gated: bool) -> NDArray[Any]:
-        codes, scales = torch.empty(weight.shape, dtype=torch.int16), torch.empty(len(weight), 1)
-        for rows, their_codes, their_scales in zip(*(each.split(256) for each in (weight, codes, scales)), strict=True):
-            values = rows.detach().float()
-            norms = values.unflatten(1, (-1, GROUP)).norm(dim=2).amax(1, keepdim=True)
-            their_scales[:] = (norms.clamp_(min=1e-15) / _CODES_NORM).log2_().ceil_().exp2_()
-            their_codes[:] = values.div_(their_scales).round_()
-        pairs = in_strips(as_bits(codes).view(np.uint32), gated)
-        strips = np.empty(len(pairs), _strip_type(weight.shape[1]))
-        strips["scales"] = in_strips(scales.numpy()[:, 0], gated)
-        strips["pairs"] = pairs.reshape(len(pairs), PANELS, PANEL, -1).swapaxes(2, 3)
+        sources = in_strips(np.arange(1, len(weight) + 1), gated) - 1
+        strips = np.zeros(len(sources), _strip_type(weight.shape[1]))
+        _pack(as_bits(weight), weight.dtype == torch.float16, sources, strips.ctypes.data, np.empty(GROUP, np.int16))
         return strips
 
     def unpack(self, strips: NDArray[np.uint8], outputs: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -105,6 +100,39 @@ def _store_levels(builder: ir.IRBuilder, address: ir.Value, values: ir.Value) ->
     """The addition leaves the nearest integer in the float's lowest bits."""
     rounded = builder.bitcast(builder.fadd(values, FLOATS([1.5 * 2**23] * LANES)), WORDS)
     builder.store(builder.trunc(rounded, _SHORTS), at(builder, address, _SHORTS), align=2)
+
+
+@instruction(vector, _int, types.boolean)
+def _widen(builder: ir.IRBuilder, address: ir.Value, float16: ir.Value) -> ir.Value:
+    bits = builder.load(at(builder, address, _SHORTS), align=2)
+    brain = builder.bitcast(builder.shl(builder.zext(bits, WORDS), WORDS([16] * LANES)), FLOATS)
+    return builder.select(float16, builder.fpext(builder.bitcast(bits, HALVES), FLOATS), brain)
+
+
+@entry
+def _pack(weight: Any, float16: bool, sources: Any, strips: int, codes: Any) -> None:
+    """`sources` has the output that each column of each strip holds, or -1."""
+    inputs, start, spare = weight.shape[1], np.int64(weight.ctypes.data), np.int64(codes.ctypes.data)
+    for index in range(len(sources)):
+        strip = strips + index * (_SCALE_BYTES + 2 * STRIP * inputs)
+        for column in range(STRIP):
+            row, most = start + 2 * inputs * sources[index, column], np.float32(1e-30)
+            for first in range(0, inputs if sources[index, column] >= 0 else 0, GROUP):
+                squares = splat(0.0)
+                for i in range(GROUP // LANES):
+                    value = _widen(row + 2 * (first + i * LANES), float16)
+                    squares = fma(value, value, squares)
+                most = max(most, total(squares))
+            floats(strip)[column] = np.exp2(np.ceil(np.log2(np.sqrt(most) / _CODES_NORM)))
+        for first in range(0, inputs, GROUP):
+            for column in range(STRIP):
+                if sources[index, column] >= 0:
+                    row, steps = start + 2 * inputs * sources[index, column], np.float32(1) / floats(strip)[column]
+                    for i in range(0, GROUP, LANES):
+                        _store_levels(spare + 2 * i, _widen(row + 2 * (first + i), float16) * splat(steps))
+                    pairs = ints(strip + _SCALE_BYTES + 2 * PANEL * (column // PANEL * inputs + first))
+                    for i in range(GROUP // 2):
+                        pairs[i * PANEL + column % PANEL] = ints(spare)[i]
 
 
 def _round_row(x: Pointer, inputs: int, levels: int, row: int, rows: int) -> None:
@@ -163,7 +191,8 @@ def _multiply(strip: int, inputs: int, levels: int, rows: int, out: Pointer, fol
     fetch_step = (64 + tiles - 1) // tiles
     for index in range(PANELS):
         panel, scales, row = strip + _SCALE_BYTES + index * size, floats(strip) + index * PANEL, 0
-        ahead = panel + size if index + 1 < PANELS else following
+        # Several tiles pass over the same panel, so they share the fetching of the next one.
+        ahead = panel + FETCH_DISTANCE if tiles == 1 else panel + size if index + 1 < PANELS else following
         for tile in range(tiles):
             count = (rows - row) // (tiles - tile)
             target, fetch = out + (row * STRIP + index * PANEL), ahead + size * tile // tiles
