@@ -16,9 +16,11 @@ from tokenport_server.text.schemas import Schema, Source
 
 _HEADER = f'%llguidance {{"ignore_once": true}}\n%ignore {terminal(schemas.WHITESPACE)}'
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
+_CHARACTER = r'[^"\\\x00-\x1f\x7f]|\\["\\bfnrt]'
+# In a key, only a control character is written with \u. So a listed key cannot come again in another spelling.
+_KEY = terminal(rf'"(?:{_CHARACTER}|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"')
 _LEXEMES = {
-    # As in llguidance, only a control character is written with \u. So a key has one spelling.
-    "string": terminal(r'"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"'),
+    "string": terminal(rf'"(?:{_CHARACTER}|\\/|{schemas.UNICODE_ESCAPE})*"'),
     "integer": terminal(_INTEGER),
     "number": terminal(_INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"),
     "boolean": '("true" | "false")',
@@ -155,7 +157,7 @@ class _Rules:
             return self._leaf([*parts, {"type": "object"}])
         other = None if counted else self._value(unlisted)
         if other:
-            name = self._lark.lexeme(_LEXEMES["string"] + (f" & ~{one_of(list(keys.values()))}" if keys else ""))
+            name = self._lark.lexeme(_KEY + (f" & ~{one_of(list(keys.values()))}" if keys else ""))
             other = f'{name} ":" {other}'
         return f'"{{" {self._lark.any_order(members, string(","), other, least, most)} "}}"'
 

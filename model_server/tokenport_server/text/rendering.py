@@ -21,13 +21,16 @@ from tokenport_server.text.tokenizer import Tokenizer
 from tokenport_server.text.tools.offer import Tool
 
 _RULE, _QUESTION = Message("system", "Probe0"), Message("user", "Probe1")
+_APPEND = re.compile(r"(\{%-?)\s*(?:set \w+ =|do) (\w+\.\w+)\.append\(([^%]+?)\)\s*(-?%\})")
+_POP = re.compile(r"(\{%-?)\s*set (\w+) = (\w+\.\w+)\.pop\(0\)\s*(-?%\})")
 
 
 class Renderer:
     def __init__(self, sources: Mapping[str, str], tokenizer: Tokenizer) -> None:
         """Of `sources`, "tool_use" renders a chat with tools and "default" any other."""
         self._pretrained = tokenizer.pretrained
-        self._source, self._tool_source = sources["default"], sources.get("tool_use", sources["default"])
+        self._source = _without_mutation(sources["default"])
+        self._tool_source = _without_mutation(sources.get("tool_use", sources["default"]))
         for name in sources.keys() & {"default", "tool_use"}:
             self._check_syntax(sources[name])
         self._no_tools: list[Any] | None
@@ -82,6 +85,12 @@ class Renderer:
             "tool_calls": [_call(call, habits) for call in message.calls] or None,
             "tool_call_id": message.call_id or None,
         }
+
+
+def _without_mutation(source: str) -> str:
+    """The sandbox lets no list be changed, so a template that keeps a queue in a namespace makes new lists instead."""
+    source = _APPEND.sub(r"\1 set \2 = \2 + [\3] \4", source)
+    return _POP.sub(r"\1 set \2 = \3[0] %}{% set \3 = \3[1:] \4", source)
 
 
 def _call(call: Call, habits: Habits) -> dict[str, Any]:

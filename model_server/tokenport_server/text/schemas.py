@@ -17,6 +17,8 @@ Schema = dict[str, Any]
 MAX_DEPTH = 100
 # What may come between two JSON tokens. It is bounded, or small models would emit it until `max_tokens`.
 WHITESPACE = r"(?: |\n[ \t]{0,20})"
+# One character: a surrogate comes only in a pair.
+UNICODE_ESCAPE = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -122,7 +124,9 @@ def close(node: Schema) -> None:
 
 
 def with_options(schema: Schema, source: Source) -> Schema:
-    return schema | {"x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": not source.strict}}
+    # A model that has begun \u00e9 for "é" would otherwise be forced to finish it as a control character.
+    options = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
+    return schema | {"x-guidance": options | {"lenient": not source.strict}}
 
 
 def resolve(node: Any, root: Schema) -> Any:

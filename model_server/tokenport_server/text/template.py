@@ -92,10 +92,11 @@ class ChatTemplate:
 
     def shape(self, chat: Chat, form: OutputFormat | None, prompt: list[int]) -> Shape:
         thought, continuing = self.format.thought, chat.continue_final_message
-        if thought:
-            thought = thought.after(
-                self._tokenizer.decode(prompt if continuing else prompt[-_TAIL_TOKENS:]), continuing
-            )
+        if thought and (prefilled := self._prefilled_thought(chat)):
+            thought = None if thought.close.strip() in prefilled else replace(thought, opened=True)
+        elif thought:
+            text = self._tokenizer.decode(prompt if continuing else prompt[-_TAIL_TOKENS:])
+            thought = thought.after(text, continuing)
         tools = (self.format.calls, chat.offer) if chat.offer else None
         return Shape(self.markers, form, tools, thought, self.format.wrapping)
 

@@ -49,6 +49,16 @@ CHANNELS = (
     "{% else %}<|from|>me<|lane|>reply<|says|>{{ m.content }}{{ '<|done|>' if loop.last else '<|next|>' }}{% endif %}"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|from|>me{% endif %}"
 )
+# Calls, their results and then the answer are all one turn of the model's.
+ONE_TURN = (
+    _TOOLS + "{% for m in messages if m.role != 'tool' %}"
+    "{% if not (loop.previtem and loop.previtem.tool_calls) %}<|turn|>{{ m.role }}{{ '\\n' }}{% endif %}"
+    + _THOUGHT
+    + _EACH_CALL.replace("CALL", "<|use|>{{ f.name }}<|with|>{{ f.arguments | tojson }}<|used|>")
+    + "{% for r in messages if m.tool_calls and r.role == 'tool' %}<|got|>{{ r.content }}<|gotten|>{% endfor %}"
+    "{% if m.content %}{{ m.content }}<|over|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn|>assistant{{ '\\n' }}{% endif %}"
+)
 TEMPLATES = {
     "json": chat('<|use|>\n{"tool": "{{ f.name }}", "with": {{ f.arguments | tojson }}}\n<|used|>'),
     "json-list": chat(
@@ -67,6 +77,9 @@ TEMPLATES = {
         "</runs>",
         thought="<|muse|>{{ m.reasoning_content }}<|mused|>",
         prompt="<|muse|>{% if enable_thinking is false %}<|mused|>{% endif %}",
+    ),
+    "escaped": chat(
+        '<run tool="{{ f.name }}">' + pairs("<set {{ k }}>{{ v | e if v is string else v | tojson }}</set>") + "</run>"
     ),
     "typed": chat(
         "<|use|>{{ f.name }}\n" + pairs('<arg {{ k }} text="{{ v is string }}">' + _BARE + "</arg>\n") + "<|used|>"

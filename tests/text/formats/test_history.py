@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.text.formats.calls import TOOLS, TRIP
-from tests.text.formats.templates import TEMPLATES, chat, load
+from tests.text.formats.templates import ONE_TURN, TEMPLATES, chat, load
 from tokenport_server.text.formats.description import Call
 from tokenport_server.text.request import Chat, Message
 from tokenport_server.text.tools.offer import ToolText, read_offer
@@ -82,3 +82,40 @@ def test_control_tokens_in_tools_calls_and_results_stay_text(source):
         return [token for token in ids if token in tokenizer.markers]
 
     assert markers_with("".join(tokenizer.markers.values())) == markers_with("harmless")
+
+
+def test_text_beside_calls_does_not_end_a_turn_that_goes_on_after_their_results():
+    text = render(ONE_TURN, ASK, Message("assistant", "One moment.", calls=CALLS), *RESULTS)
+    assert "<|muse|>\nOne moment.\n<|mused|>\n<|use|>plan" in text
+    assert text.endswith("Result call_2<|gotten|>")
+
+
+def test_a_thought_that_is_prefilled_after_a_result_goes_on_as_a_thought():
+    tokenizer, template = load(ONE_TURN)
+    given = Chat((*LOOP, Message("assistant", "", reasoning="So,")), continue_final_message=True)
+    prompt = template.encode(given)
+    assert tokenizer.decode(prompt).endswith("<|gotten|><|muse|>\nSo,")
+    assert template.shape(given, None, prompt).thought.opened
+
+
+def test_a_template_that_shows_only_a_call_s_id_writes_the_calls_and_keeps_their_thought():
+    source = chat(
+        "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>",
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_end|>",
+        thought="<think>{{ m.reasoning_content if m.tool_calls }}</think>",
+    )
+    text = render(source, *LOOP)
+    assert "<think>Ponder.</think><|tool_calls_section_begin|><|tool_call_begin|>functions.plan:0" in text
+    assert "functions.ping:1" in text
+
+
+def test_a_template_may_keep_a_queue_in_a_namespace():
+    source = "{% set queue = namespace(names=[]) %}" + chat(
+        "{%- set _ = queue.names.append(f.name | upper) -%}<|use|>{{ f.name }}<|with|>{{ f.arguments | tojson }}"
+    ).replace(
+        "{% else %}", "{% elif m.role == 'tool' %}{% set of = queue.names.pop(0) %}{{ of }}: {{ m.content }}{% else %}"
+    )
+    text = render(source, *LOOP)
+    assert "PLAN: Result call_1" in text
+    assert "PING: Result call_2" in text

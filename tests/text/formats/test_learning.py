@@ -1,6 +1,7 @@
 """Formats that are learned from templates, from the chat through the grammar to the answer's parts."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -8,7 +9,9 @@ from random import Random
 
 import jsonschema
 import pytest
+from transformers import LlamaConfig
 
+from tests.gguf.files import byte_vocabulary, write_gguf
 from tests.text.formats.calls import TOOLS, TRIP
 from tests.text.formats.templates import CHANNELS, TEMPLATES, chat, load
 from tests.text.matching import tool
@@ -16,14 +19,16 @@ from tests.text.samples import with_tokens
 from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.messages import TokenMade
 from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.files.gguf import read_gguf
 from tokenport_server.text.answer import Answer
 from tokenport_server.text.formats.description import Call
 from tokenport_server.text.formats.parser import TurnParser
+from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.request import Chat, Message, Request
 from tokenport_server.text.template import ChatTemplate
-from tokenport_server.text.tools.offer import read_offer
+from tokenport_server.text.tools.offer import ToolText, read_offer
 
 each_kind = pytest.mark.parametrize("kind", TEMPLATES)
 ASK = Message("user", "Plan a trip.")
@@ -244,6 +249,47 @@ def test_a_turn_ends_at_the_tokens_that_have_no_use_inside_it():
     tokenizer, template = load(CHANNELS)
     ends = template.with_ends(tokenizer.encode("</s><|next|>"))
     assert {tokenizer.decode([token]) for token in ends} == {"</s>", "<|done|>", "<|wait|>"}
+
+
+def test_a_turn_ends_at_the_same_tokens_from_a_gguf_file(tmp_path):
+    vocabulary, names = byte_vocabulary(), sorted(set(re.findall(r"<\|\w+\|>", CHANNELS)))
+    vocabulary["tokens"] += names
+    vocabulary["token_type"] += [3] * len(names)
+    file = read_gguf(write_gguf(tmp_path / "model.gguf", LlamaConfig(), {}, vocabulary=vocabulary, template=CHANNELS))
+    tokenizer = load_gguf_tokenizer(file)
+    ends = ChatTemplate(tokenizer.templates, tokenizer).with_ends(file.end_tokens)
+    assert {tokenizer.decode([token]) for token in ends} == {"</s>", "<|done|>", "<|wait|>"}
+
+
+@each_kind
+def test_a_loose_schema_takes_a_call_in_every_format(kind):
+    model = model_of(TEMPLATES[kind])
+    keys = {"lost": {"$ref": "#/nowhere"}, "odd": {"type": "text", "enum": 3}, "days": {"type": "integer"}}
+    loose = ToolText("plan", "", json.dumps({"properties": keys, "required": True}))
+    shape = model.shape(offering("required", tools=[loose]))
+    good, bad = ((Call("a", "plan", {"lost": "x", "odd": "y", "days": days}),) for days in (3, "many"))
+    assert model.read(model.written("", "", good), shape)[2] == expected(good)
+    assert [model.allows(model.written("", "", calls), shape) for calls in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["json", "python"])
+def test_a_model_may_write_any_character_as_an_escape(kind):
+    model = model_of(TEMPLATES[kind].replace("| tojson", "| tojson(ensure_ascii=True)"))
+    calls = (Call("a", "plan", {"city": "Zürich 🌊", "days": 1, "note": "é"}),)
+    tokens = model.written("", "", calls)
+    text = model.tokenizer.decode(tokens)
+    assert "Z\\u00fcrich \\ud83c\\udf0a" in text
+    assert model.allows(tokens, model.shape())
+    assert model.read(tokens, model.shape())[2] == expected(calls)
+    for half in (text.replace("\\udf0a", ""), text.replace("\\u00e9", "\\ud83c")):
+        assert not model.allows(model.tokenizer.encode(half), model.shape())
+
+
+def test_a_call_that_begins_with_a_bracket_and_a_word_may_follow_text():
+    model = model_of(chat("[use {{ f.name }}]{{ f.arguments | tojson }}[used]"))
+    tokens = model.written("See [1].", "", CALLS)
+    assert model.allows(tokens, model.shape())
+    assert model.read(tokens, model.shape()) == ("", "See [1].", expected(CALLS), "tool_calls")
 
 
 def test_a_control_token_out_of_place_is_not_shown():

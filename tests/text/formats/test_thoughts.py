@@ -62,6 +62,8 @@ def test_the_prompt_decides_whether_a_thought_is_open_or_past():
     assert TAGS.after("<think>\n\n</think>\n\n", continuing=False) is None
     assert TAGS.after("The answer is", continuing=True) is None
     assert [hints.thought(source, AS_TEXT) for source in ("{{ messages }}", "</think>")] == [None, TAGS]
+    pair = ("<|begin_of_thought|>", "<|end_of_thought|>")
+    assert [hints.thought(" ".join(tags), AS_TEXT) for tags in (pair[:1], pair)] == [None, Thought(*pair)]
 
 
 @each_spelling

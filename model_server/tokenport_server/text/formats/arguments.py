@@ -1,6 +1,7 @@
 """Turns a call's arguments into a JSON object as they come, however the format writes them."""
 
 import ast
+import html
 import json
 import re
 from contextlib import suppress
@@ -24,6 +25,7 @@ _JSON_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 _VALUE = regex.compile(r"""[\[{"']|[\w.+-]++(?=[^\w])""")
 _COMMA, _COLON, _KEY = regex.compile(","), regex.compile(":"), regex.compile(rf"(?>{ANY_KEY})(?=\s*:)")
 _CLOSERS = {"[": regex.compile(r"\]"), "{": regex.compile(r"\}")}
+_ENTITY = r"&(?:lt|gt|amp|quot|apos|#[0-9]{1,7}|#x[0-9a-fA-F]{1,6});"
 _IN_QUOTES = {quote: regex.compile(rf"([^\\{quote}]+)|\\(u.{{4}}|x..|[^ux])|{quote}") for quote in "'\""}
 
 
@@ -108,7 +110,7 @@ class PairReader:
             return (yield from self._text(after, [*nulls, ""] if nulls and pairs.item else nulls))
         elif how is Bare.EITHER or pairs.item:
             pieces: list[str] = []
-            yield from scanner.until(after, pieces.append)
+            yield from self._unescaped(after, pieces.append)
             return self._sink(to_json(_guess("".join(pieces).replace(FLAG, ""), types, bool(pairs.item))))
         else:
             yield from self._literal(depth)
@@ -121,8 +123,15 @@ class PairReader:
         if (shield := self._pairs.shield) and (yield from self._scanner.take(regex.compile(literal(shield[0])))):
             after = regex.compile(f"(?:{literal(shield[1])})?{after.pattern}")
         self._sink('"')
-        yield from self._scanner.until(after, self._in_string)
+        yield from self._unescaped(after, self._in_string)
         self._sink('"')
+
+    def _unescaped(self, after: regex.Pattern[str], sink: Sink) -> Reading[None]:
+        """Passes on a bare string, and takes what comes after it."""
+        if self._pairs.escaped:
+            after = regex.compile(f"(?P<entity>{_ENTITY})|{after.pattern}")
+        while entity := (yield from self._scanner.until(after, sink)).groupdict().get("entity"):
+            sink(html.unescape(entity))
 
     def _in_string(self, text: str) -> None:
         self._sink(to_json(text)[1:-1])

@@ -1,5 +1,6 @@
 """What a format states. Its markup is plain text with holes: «name», «id», «index» and «key»."""
 
+import html
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Literal
 from tokenport_server.text.markers import Markers
 
 NAME, ID, INDEX, KEY = "«name»", "«id»", "«index»", "«key»"
+_JSON_START = re.compile(r'[\s\[]*(?:[{"]|$)')
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,7 @@ class Pairs:
     # A list or an object is JSON, a Python literal, or pairs again: in braces if strings have quotes.
     nesting: Literal["json", "python", "pairs"] = "json"
     shield: tuple[str, str] | None = None  # around a bare string that holds markup
+    escaped: bool = False  # a bare string is escaped as in XML
     item: str = ""  # the key of each of a list's items, where lists are pairs too
 
     def write(self, arguments: Mapping[str, Any]) -> str:
@@ -78,8 +81,10 @@ class Pairs:
             text = self.separator.join(self._pair(self.item, item) for item in value)
         elif self.item and isinstance(value, dict):
             text = self.write(value)
+        elif isinstance(value, str) and not self.quote:
+            text = html.escape(value) if self.escaped else value
         else:
-            text = value if isinstance(value, str) and not self.quote else self._literal(value)
+            text = self._literal(value)
         return self.typed.get(type_of(value), self.before).replace(KEY, key) + text + self.after.replace(KEY, key)
 
     def _literal(self, value: Any) -> str:
@@ -128,7 +133,7 @@ class Calls:
         """
         texts = [self.bridge * after_text + opening for opening in self.openings]
         found = [(text, markers.is_marked(text)) for text in texts]
-        return [(text, marked) for text, marked in found if marked or not after_text or text.strip()[:1] not in "{["]
+        return [(text, marked) for text, marked in found if marked or not after_text or not _JSON_START.match(text)]
 
     def call_id(self, request_id: str, choice: int, index: int) -> str:
         """The same on every replica. An id that the model writes is dropped, since it may repeat."""

@@ -93,6 +93,9 @@ def thought(source: str, markers: Markers) -> Thought | None:
             opening, close = f"{tag[1]}{tag[2]}", f"{tag[1]}/{tag[2]}"
             if markers.is_marker(opening) and (close in text or opening == "<think>"):
                 return Thought(opening, close)
+        for tag in re.finditer(r"<\|?(?:begin|start)(_(?:of_)?(?:think|thinking|thought)\|?>)", text):
+            if close_tag := re.search(rf"<\|?end{re.escape(tag[1])}", text):
+                return Thought(tag[0], close_tag[0])
     return None
 
 

@@ -24,6 +24,7 @@ class Habits:
     empty_thought: bool = False  # it refuses a turn that has no field for a thought
     thought_as_part: bool = False  # it wants a thought as a part of the content
     text_beside_thought: bool = True  # a turn with calls may have both
+    text_after_results: bool = False  # it takes a text beside calls for the answer to their results, and ends the turn
 
     def fallbacks(self) -> list["Habits"]:
         """Templates that know tools still fail on some schemas and some orders of turns. We then write those too."""
@@ -37,7 +38,9 @@ Arrangement = Callable[[Sequence[Message]], Sequence[Message]]
 
 def fitted(messages: Sequence[Message], tools: Sequence[Tool], calls: Calls, habits: Habits) -> list[Message]:
     turns = list(_with_ids(messages, calls))
-    if not habits.text_beside_thought:
+    if habits.text_after_results and habits.writes_calls:
+        turns = [_as_thought(turn) if turn.calls else turn for turn in turns]
+    elif not habits.text_beside_thought:
         turns = [_as_thought(turn) if turn.calls and turn.reasoning else turn for turn in turns]
     if calls.between is None and habits.writes_results:
         turns = _one_call_a_turn(turns)
@@ -69,7 +72,7 @@ def _with_ids(messages: Sequence[Message], form: Calls) -> Iterator[Message]:
 
 
 def _as_thought(message: Message) -> Message:
-    return replace(message, reasoning=f"{message.reasoning}\n\n{message.text}".rstrip("\n"), text="")
+    return replace(message, reasoning=f"{message.reasoning}\n\n{message.text}".strip("\n"), text="")
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 from tokenport_server.text.formats import hints, response_template
-from tokenport_server.text.formats.description import Call, Calls, Format, Thought, Wrapping, markup_of
+from tokenport_server.text.formats.description import Call, Calls, Format, Thought, Wrapping, filled, markup_of
 from tokenport_server.text.formats.history import Habits
 from tokenport_server.text.formats.learn_calls import (
     FIRST,
@@ -68,7 +68,7 @@ class _Lesson:
         if name == hints.GENERAL or (calls is not own and not self._habits.lists_tools):
             habits = replace(self._habits, lists_tools=False, writes_calls=False, writes_results=False)
         else:
-            habits = replace(self._habits, writes_calls=calls is own)
+            habits = replace(self._habits, writes_calls=calls is own or self._writes_by_id(calls))
             long_id = self._after_question(replace(_CALLING, calls=(replace(FIRST, id="call_1"),)))
             calls = replace(calls, short_ids=calls.short_ids or (calls is own and not long_id))
             calls, wrapping = hints.with_variants(calls, wrapping, self._markers, self._source)
@@ -90,6 +90,11 @@ class _Lesson:
             if hinted := hints.calls(self._listing, plain, self._markers, self._source):
                 return hinted
         return hints.GENERAL, hints.named(hints.GENERAL)
+
+    def _writes_by_id(self, calls: Calls) -> bool:
+        """Whether a template that shows only a call's id writes these calls, once the id holds the tool's name."""
+        call = replace(FIRST, id=filled(calls.history_id, FIRST, 0))
+        return bool(call.id) and squeezed(calls.write([call])) in squeezed(self._write([call]))
 
     def _after_question(self, *messages: Message, **options: Any) -> str:
         options = dict.fromkeys(_SWITCHES, True) | options
@@ -136,12 +141,14 @@ class _Lesson:
             if f"'{_THOUGHT}'" in (text := self._after_question(thinking[0])) or f'"{_THOUGHT}"' in text:
                 self._habits = replace(self._habits, thought_as_part=False)  # it only printed the parts
         written = self._after_question(_CALLING, _RESULT) or self._after_question(_ANSWER, _RESULT)
+        said = self._after_question(replace(_CALLING, text=_TEXT), _RESULT)
         self._habits = replace(
             self._habits,
             lists_tools="mooring" in self._listing,
             writes_results=_RESULT.text in written,
             text_beside_thought=bool(self._after_question(replace(thinking[1], text=_TEXT)))
             or not self._after_question(thinking[1]),
+            text_after_results=_TEXT in said.partition(_RESULT.text)[2],
         )
 
     def _learn_header(self) -> str:

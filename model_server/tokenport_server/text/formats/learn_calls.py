@@ -118,8 +118,9 @@ def _learn_pairs(write: Write, markers: Markers) -> Pairs | None:
         samples, length = (_NUMBER, 0.5, True, None, [_NUMBER], {"a": 1}), len(markers.atoms(before))
         typed = {type_of(value): "".join(markers.atoms(pair(value))[:length]) for value in samples}
         pairs = replace(pairs, typed={kind: text if KEY in text else before for kind, text in typed.items()})
-    opening, found, close = pair("<b>\n").removeprefix(pairs.before).removesuffix(pairs.after).partition("<b>\n")
-    pairs = replace(pairs, shield=(opening, close) if found and opening and close else None)
+    markup = pair("<b>\n").removeprefix(pairs.before).removesuffix(pairs.after)
+    opening, found, close = markup.partition("<b>\n")
+    pairs = replace(pairs, shield=(opening, close) if found and opening and close else None, escaped="&lt;b" in markup)
     listed = pair([_TEXTS[1]]).removeprefix(pairs.typed.get("array", pairs.before)).lstrip()
     if item := re.match(re.escape(pairs.before).replace(KEY, r"(\w+)"), listed):
         return replace(pairs, nesting="pairs", item=item[1])

@@ -18,7 +18,7 @@ from tokenport_server.text.schemas import Schema
 from tokenport_server.text.tools.offer import Tool
 
 _GAP = schemas.WHITESPACE + "?"
-_ESCAPE = r"""\\(?:['"\\/bfnrt]|x[0-9a-fA-F]{2}|u(?:[0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})"""
+_ESCAPE = r"""\\['"\\/bfnrt]|\\x[0-9a-fA-F]{2}|""" + schemas.UNICODE_ESCAPE
 _ENFORCED = {
     "string": {"minLength", "maxLength", "pattern"},
     "array": {"items", "minItems", "maxItems"},
