@@ -64,6 +64,7 @@ TEMPLATES = {
     "json-list": chat(
         '{"n": "{{ loop.index0 }}", "{{ f.name }}": {{ f.arguments | tojson }}}' + _COMMA, "<|use|>[", "]"
     ),
+    "name-last": chat("<|use|>{{ f | tojson(sort_keys=True) }}<|used|>"),
     "json-text": chat("<|use|>{{ f.name }}#{{ call.id }}<|with|>{{ '' + f.arguments }}"),
     "json-bare": chat(
         "{% if loop.index0 %}{{ raise_exception('One call') }}{% endif %}"

@@ -33,7 +33,11 @@ def call_rules(lark: Lark, calls: Calls, offer: Offer, before_text: str | None) 
             options += [f"{lark.parts([lead, *opening, literal(name)])} {any_naming} {rule}"] if shared else []
         return lark.rule(one_of(options))
 
-    call = named("", [], lazy=False)
+    if calls.name_last:
+        naming = [SPACE, *markers.parts(calls.namings[0].lstrip())]
+        call = lark.rule(one_of([f"{rule} {lark.parts([*naming, literal(name)])}" for name, rule in arguments.items()]))
+    else:
+        call = named("", [], lazy=False)
     rest = lark.parts([SPACE, *markers.parts(calls.ending.strip(), name=names), SPACE])
     if offer.parallel and calls.between is not None:
         rest = f"({lark.parts([SPACE, *markers.parts(calls.between.lstrip(), name=names)])} {call})* {rest}"

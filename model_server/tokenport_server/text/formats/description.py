@@ -108,6 +108,7 @@ class Calls:
     openings: tuple[str, ...]  # any of them; the template's own comes first
     namings: tuple[str, ...]  # likewise
     pairs: Pairs | None = None  # None where the arguments are a JSON object
+    name_last: bool = False  # NAME and ARGUMENTS change places
     between: str | None  # None where a turn holds one call
     ending: str = ""
     bridge: str = ""  # from an answer's text to the opening
@@ -117,12 +118,14 @@ class Calls:
     def write(self, calls: Sequence[Call]) -> str:
         if self.between is None and len(calls) > 1:
             return "\n".join(self.write([call]) for call in calls)
-        text = self.openings[0]
+        text = ""
         for index, call in enumerate(calls):
             arguments = self.pairs.write(call.arguments) if self.pairs else to_json(call.arguments)
+            first, second = (arguments, call.name) if self.name_last else (call.name, arguments)
+            opening = "" if index else self.openings[0]
             closing = self.ending if index == len(calls) - 1 else self.between or ""
-            lead = filled(text, call, index) if index == 0 else text
-            text = lead + filled(NAME + self.namings[0], call, index) + arguments + filled(closing, call, index)
+            opening, naming, closing = (filled(markup, call, index) for markup in (opening, self.namings[0], closing))
+            text += opening + first + naming + second + closing
         return text
 
     def entries(self, markers: Markers, after_text: bool) -> list[tuple[str, bool]]:

@@ -208,6 +208,8 @@ class _Lesson:
     def _bridge(self, calls: Calls) -> str:
         gap, found, _ = self._turn(replace(_CALLING, text=_TEXT)).partition(_TEXT)[2].partition(FIRST.name)
         gap, opening = with_holes(gap, self._markers), calls.openings[0]
+        if calls.name_last:
+            gap = "".join(gap.partition(opening.lstrip())[:2])
         if found and gap.endswith(opening.lstrip()):
             return gap.removesuffix(opening if gap.endswith(opening) else opening.lstrip())
         return self._thought.close if self._thought and self._thought.ends_message else ""

@@ -35,8 +35,10 @@ def learn_calls(write: Write, markers: Markers) -> Calls | None:
         return None
     pairs = None if _around_json(one) else _learn_pairs(write, markers)
     around = _around_json(one) if pairs is None else one.split(pairs.write(_ARGUMENTS))
-    if len(around) != 2 or FIRST.name not in around[0]:
+    if len(around) != 2:
         return None
+    if FIRST.name not in around[0]:
+        return _learn_name_last(write, markers) if pairs is None and markers.is_marked(around[0]) else None
     opening, _, naming = with_holes(around[0], markers).partition(NAME)
     two = write([FIRST, SECOND])
     pieces = _around_json(two) if pairs is None else two.split(pairs.write(_ARGUMENTS))
@@ -46,8 +48,18 @@ def learn_calls(write: Write, markers: Markers) -> Calls | None:
     return Calls(openings=(opening,), namings=(naming,), pairs=pairs, between=between, ending=ending)
 
 
+def _learn_name_last(write: Write, markers: Markers) -> Calls:
+    opening, rest = (with_holes(text, markers) for text in _around_json(write([FIRST])))
+    naming, _, ending = rest.partition(NAME)
+    pieces = [with_holes(text, markers).partition(NAME)[2] for text in _around_json(write([FIRST, SECOND]))]
+    between, ending = pieces[1:] if len(pieces) == 3 else (None, ending)
+    return Calls(openings=(opening,), namings=(naming,), name_last=True, between=between, ending=ending)
+
+
 def reads_back(calls: Calls, write: Write, markers: Markers) -> bool:
     """Whether our parser gets from the text to the calls that it was written from."""
+    if calls.name_last and not calls.ending.strip():  # nothing would show that the last name is whole
+        return False
     given = [FIRST] if calls.between is None else [FIRST, SECOND]
     parser = TurnParser(Shape(markers, None, (calls, probe_offer())))
     text = parser.feed(markers.flagged(write(given)))

@@ -11,7 +11,7 @@ from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.markers import FLAG, SPACE, any_of
 
 _NEVER = regex.compile("(?!)")
-_BEFORE_NAME = r"(?=\s*[\w.:/-])"  # the same markup may also lead to the answer, or to the end of the turn
+_AFTER_NAME = r"(?=[^\w.:/-])"
 _UNWRITTEN = FLAG + "\0"  # a pattern that ends with it stays a partial match, so its text is held back to the end
 
 
@@ -135,15 +135,18 @@ class TurnParser:
         if self._calls is None:
             return []
         return [
-            self._markers.regex(text.lstrip()) + (_BEFORE_NAME if marked else f"(?={self._head(self._calls)})")
+            self._markers.regex(text.lstrip())
+            + (_call_ahead(self._calls) if marked else f"(?={self._head(self._calls)})")
             for text, marked in self._calls.entries(self._markers, after_text)
         ]
 
     def _head(self, calls: Calls) -> str:
-        """A call's name and what follows it. Where nothing does, the name ends at a character that it cannot hold."""
+        """A call's name with its naming. Where no markup follows, the name ends at a character that it cannot hold."""
+        if calls.name_last:
+            return f"{SPACE}{self._markers.regex(calls.namings[0].strip())}{SPACE}(?P<name>{self._names}){_AFTER_NAME}"
         namings = (
             self._markers.regex(naming.rstrip(), name=self._names)
-            or (r"\s" if naming and not calls.pairs else r"(?=[^\w.:/-])")
+            or (r"\s" if naming and not calls.pairs else _AFTER_NAME)
             for naming in calls.namings
         )
         return f"(?P<name>{self._names})(?:{'|'.join(namings)})"
@@ -154,17 +157,22 @@ class TurnParser:
         while True:
             self.called = False
             yield from scanner.skip(" \t\r\n")
+            early: list[str] = []  # arguments that come before the name are held back until it is known
+            if calls.name_last:
+                yield from read_json(scanner, early.append)
             name = (yield from scanner.expect(head))["name"]
             self._count += 1
             self._pieces.append(CallPiece(self._count - 1, name, ""))
-            if calls.pairs:
+            if calls.name_last:
+                self._argue("".join(early))
+            elif calls.pairs:
                 yield from PairReader(scanner, self._argue, calls.pairs, self._tools[name], self._markers).read()
             else:
                 yield from read_json(scanner, self._argue)
             self.called = True
             if calls.between is None:
                 return
-            yield from scanner.until(regex.compile(between + _BEFORE_NAME), lambda markup: None)
+            yield from scanner.until(regex.compile(between + _call_ahead(calls)), lambda markup: None)
 
     def _say(self, text: str) -> None:
         self._text += text
@@ -180,3 +188,8 @@ class TurnParser:
         for name in self._hidden:
             text = text.replace(name, "")
         return text.replace(FLAG, "")
+
+
+def _call_ahead(calls: Calls) -> str:
+    """Markup that leads to a call may also lead to the answer, or to the end of the turn."""
+    return r"(?=\s*\{)" if calls.name_last else r"(?=\s*[\w.:/-])"
