@@ -106,3 +106,13 @@ def test_an_object_may_have_hundreds_of_keys():
     grammar = grammar_of(record(dict.fromkeys(keys[:70], INT), keys[:70]))
     assert satisfies(grammar, json.dumps(dict.fromkeys(keys[63::-1] + keys[64:70], 1)))
     assert not satisfies(grammar, json.dumps(dict.fromkeys(keys[:69], 1)))
+
+
+def test_an_answer_may_hold_escapes_unless_they_could_disguise_a_key():
+    def allows(text, **more):
+        lark, source = Lark(AS_TEXT), schemas.Source("form", False)
+        schema = schemas.enforceable(record({"a": INT, "b": TEXT}, **more), source)
+        return satisfies(lark.finish(lark.json(schema, source)), text)
+
+    assert allows(r'{"b": "caf\u00e9"}')
+    assert [allows(text, additionalProperties=TEXT) for text in ('{"c": "x"}', r'{"\u0061": "x"}')] == [True, False]
