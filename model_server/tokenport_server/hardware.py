@@ -2,12 +2,14 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
 import torch
 
 from tokenport_server.errors import StartupError, one_line
+from tokenport_server.files.packed import mapped_bytes
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SMALL_MODEL = 1_000_000_000  # parameters
@@ -92,12 +94,15 @@ def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:
     if device.type == "mps":
         torch.mps.empty_cache()
         return min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
+    mapped = mapped_bytes() if sys.platform == "linux" else 0
+    free = max(free - mapped, 0)
     match _read(cgroup / "memory.max") or _read(cgroup / "memory/memory.limit_in_bytes"):
         case [limit] if limit.isdecimal():
-            # Cached files count towards the limit, but give way: only anonymous memory is taken.
+            # Cached files count towards the limit, but give way: only anonymous memory and mapped weights are taken.
             words = _read(cgroup / "memory.stat") or _read(cgroup / "memory/memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=True))
-            return min(free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+            mapped = min(mapped, int(usage.get("file_mapped") or usage.get("total_mapped_file") or 0))
+            return min(free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0) - mapped)
     return free
 
 

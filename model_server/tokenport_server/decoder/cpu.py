@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenport_server.decoder.contract import CacheLayout, Capacity
-from tokenport_server.decoder.cpu_program import KernelName, build_program
+from tokenport_server.decoder.cpu_program import KernelName, Program, build_program
 from tokenport_server.decoder.description import Decoder, Router, find
 from tokenport_server.decoder.low_rank import runs_of
 from tokenport_server.decoder.reader import Adapter, Reader
@@ -34,17 +34,25 @@ class CpuDecoder:
     """
 
     def __init__(
-        self, decoder: Decoder, reader: Reader, threads: int, reduce: Callable[[torch.Tensor], None] | None = None
+        self,
+        decoder: Decoder,
+        weights: Reader | Program,
+        threads: int,
+        reduce: Callable[[torch.Tensor], None] | None = None,
     ) -> None:
         if not compiler.SUPPORTED:
             raise RuntimeError("the CPU kernels need AVX2 or a 64-bit Arm processor")
-        program = self._program = build_program(decoder, reader)
+        program = self._program = weights if isinstance(weights, Program) else build_program(decoder, weights)
         self._kernels = np.array([_address(name) for name in program.kernels], np.int64)
         self._team, self._reduce, self._vocab = Team(threads), reduce, decoder.vocab
         self._top_k = max((router.top_k for router in find(Router, decoder)), default=0)
-        self._float_format = FLOAT32 if reader.dtype == torch.float32 else FLOAT16
+        self._float_format = FLOAT32 if program.dtype == torch.float32 else FLOAT16
         self._adapters: dict[int, Bytes] = {}
         self._low_ranks = np.zeros((1, 1 + sum(map(len, program.sites.values())), 4), np.int64)
+
+    @property
+    def program(self) -> Program:
+        return self._program
 
     def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
         cache_format, caches = INT8 if eight_bit else self._float_format, self._program.caches.values()

@@ -68,6 +68,7 @@ class Site:
 class Program:
     """It begins with embeddings in the buffer "stream", and a table's rows in "layer_inputs". It ends in "logits"."""
 
+    dtype: torch.dtype
     arena: Bytes = field(default_factory=lambda: np.zeros(0, np.uint8))
     instructions: int = 0  # their offset
     length: int = 0
@@ -92,7 +93,7 @@ def build_program(decoder: Decoder, reader: Reader) -> Program:
 class _Builder:
     def __init__(self, decoder: Decoder, reader: Reader) -> None:
         self._decoder, self._reader, self._hidden = decoder, reader, decoder.hidden
-        self._arena, self._program = Arena(), Program()
+        self._arena, self._program = Arena(), Program(reader.dtype)
         self._instructions: list[np.void] = []
         self._leader: np.void | None = None  # the first of the instructions that share the open phase of rows
         self._logit_rows_only = False

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import stat
 import tempfile
 import time
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from threading import Lock
 from xxhash import xxh3_128
 
 from tokenport_server.engine.cache import Entry
+from tokenport_server.files.private_folder import make_private_folder
 
 _log = logging.getLogger(__name__)
 
@@ -158,15 +158,8 @@ class FolderStore:
         return self._folder / sha256(self._identity + bytes([kind]) + digest).hexdigest()
 
     def _try_to_open(self) -> bool:
-        """A folder that others may write to is not used, since its files decide what the model answers."""
         try:
-            self._given.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(0o700, exist_ok=True)
-            status = self._folder.stat()
-            if os.name == "posix" and status.st_uid != os.geteuid():
-                raise PermissionError(0, "it belongs to another user")
-            if os.name == "posix" and stat.S_IMODE(status.st_mode) & 0o077:
-                self._folder.chmod(status.st_mode & 0o700)
+            make_private_folder(self._folder)
         except OSError as error:
             self._opened = False
             self._pause(error)

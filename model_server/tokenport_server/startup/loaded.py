@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import Struct
 
 from tokenport_server.decoder.contract import PagedModel
 from tokenport_server.decoder.description import Decoder
-from tokenport_server.decoder.reader import Reader, join_terms
+from tokenport_server.decoder.reader import Orders, Reader, join_terms
 from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.options import RunnerName
 from tokenport_server.runners.adapters import SetAdapter
 from tokenport_server.weights.lora import LowRank
 from tokenport_server.weights.source import renamed
+
+if TYPE_CHECKING:
+    from tokenport_server.decoder.cpu_program import Program
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -29,6 +32,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     quantization: str  # empty if there is none
     adapter_applied: bool
     description: Decoder | None = None  # of a fused decoder in one process
+    shaped_by_context: bool = False  # which chooses a longrope's table
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Loaded:
     model: PagedModel | OwnCacheModel
     set_adapter: SetAdapter
     facts: Facts
+    packed: "tuple[Program, Orders] | None" = None  # of a CPU's fused decoder that a later start would make again
 
 
 def make_decoder(
@@ -45,12 +50,15 @@ def make_decoder(
     reduce: Callable[[torch.Tensor], None] | None = None,
     repeatable: bool = False,
 ) -> tuple[PagedModel, SetAdapter]:
-    form, orders = make_form(decoder, reader, threads, reduce, repeatable), reader.orders
+    form = make_form(decoder, reader, threads, reduce, repeatable)
+    return form, adapter_setter(form, decoder, reader.orders)
 
+
+def adapter_setter(form: Any, decoder: Decoder, orders: Orders) -> SetAdapter:
     def set_adapter(slot: int, terms: Mapping[str, LowRank]) -> None:
         form.set_adapter(slot, join_terms(decoder, renamed(terms), orders))
 
-    return form, set_adapter
+    return set_adapter
 
 
 def make_form(

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,6 +29,7 @@ from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
 from tokenport_server.startup.parallel import start_ranks
 from tokenport_server.startup.plan import plan_decoder, reference_probe
 from tokenport_server.startup.probe import Probe, first_logits
+from tokenport_server.startup.progress import Progress
 from tokenport_server.weights.lora import linear_shapes, read_lora
 
 _log = logging.getLogger(__name__)
@@ -119,13 +121,17 @@ class Loader:
             model.end_trial()
             first_logits(model, plan.whole.vocab)
             return self._loaded("fused", model, model.set_adapter, dtype, plan.whole.vocab)
+        _log.info("Checking the model, and compiling any kernel that is new here.")
         trial, _ = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)
         reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(trial)
         del trial
-        reader = Reader(plan.source, device, dtype, checkpoint.quantization)
+        reader = Reader(Progress(plan.source).source, device, dtype, checkpoint.quantization)
         decoder, set_adapter = make_decoder(plan.whole, reader, self._threads, None, repeatable)
         first_logits(decoder, plan.whole.vocab)
-        return self._loaded("fused", decoder, set_adapter, dtype, plan.whole.vocab, plan.whole)
+        loaded = self._loaded("fused", decoder, set_adapter, dtype, plan.whole.vocab, plan.whole)
+        short_of_memory = not self._options.dtype and dtype != checkpoint.dtype
+        program = None if short_of_memory else getattr(decoder, "program", None)  # which only the CPU's form has
+        return replace(loaded, packed=program and (program, reader.orders))
 
     def _paged(self) -> Loaded:
         dtype = self._dtype(fused=False)
@@ -181,5 +187,6 @@ class Loader:
             quantization=checkpoint.quantization.name if checkpoint.quantization else "",
             adapter_applied=isinstance(checkpoint, PeftCheckpoint),
             description=description,
+            shaped_by_context="long_factor" in str(checkpoint.config),
         )
         return Loaded(model, set_adapter, facts)

@@ -23,7 +23,7 @@ from tokenport_server.runners.copier import CacheCopier
 from tokenport_server.startup.loaded import Loaded
 
 _FOLDER_BYTES = 10**10
-_LIBRARIES = ("torch", "transformers", "safetensors", "triton", "numba", "llvmlite", "bitsandbytes", "peft")
+_LIBRARIES = ("torch", "transformers", "safetensors", "gguf", "triton", "numba", "llvmlite", "bitsandbytes", "peft")
 _PLACES = ("path", "adapter", "device")  # what is there counts instead
 
 

@@ -52,4 +52,5 @@ class Arena:
             start, chunk = self._chunks.pop()
             used = chunk[: end - start]
             whole[start : start + len(used)], end = used, start
+        whole.flags.writeable = False  # as one that is mapped from a file, so that a kernel is compiled once for both
         return whole

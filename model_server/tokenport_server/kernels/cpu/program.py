@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class Operation:
     @cached_property
     def compiled(self) -> Any:
         return compile_apart(self.function, types.void(member_type, _step_type, from_dtype(self.record), types.int64))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It has taken its function's name, by which it is pickled."""
+        return resolve_name, (f"{self.function.__module__}:{self.function.__name__}",)
 
 
 def operation(record: "np.dtype[np.void]", *, by_row: bool = False) -> Callable[[Callable[..., None]], Operation]:
