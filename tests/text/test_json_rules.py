@@ -108,11 +108,8 @@ def test_an_object_may_have_hundreds_of_keys():
     assert not satisfies(grammar, json.dumps(dict.fromkeys(keys[:69], 1)))
 
 
-def test_an_answer_may_hold_escapes_unless_they_could_disguise_a_key():
-    def allows(text, **more):
-        lark, source = Lark(AS_TEXT), schemas.Source("form", False)
-        schema = schemas.enforceable(record({"a": INT, "b": TEXT}, **more), source)
-        return satisfies(lark.finish(lark.json(schema, source)), text)
-
-    assert allows(r'{"b": "caf\u00e9"}')
-    assert [allows(text, additionalProperties=TEXT) for text in ('{"c": "x"}', r'{"\u0061": "x"}')] == [True, False]
+def test_an_answer_may_hold_escapes_of_whole_characters():
+    lark, source = Lark(AS_TEXT), schemas.Source("form", False)
+    grammar = lark.finish(lark.json(schemas.enforceable(PAIR, source), source))
+    assert satisfies(grammar, json.dumps({"a": 1, "b": "café 🌊"}))
+    assert not satisfies(grammar, json.dumps({"a": 1, "b": "\ud83c"}))

@@ -125,10 +125,7 @@ def close(node: Schema) -> None:
 
 def with_options(schema: Schema, source: Source) -> Schema:
     # A model that has begun \u00e9 for "é" would otherwise be forced to finish it as a control character.
-    # But where an object takes other keys than those it names, a named one could pass for another by an escape.
-    naming = (node for node in subschemas(schema) if node.get("properties") or node.get("patternProperties"))
-    escapes = all(node.get("additionalProperties") is False for node in naming)
-    options = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": escapes}
+    options = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
     return schema | {"x-guidance": options | {"lenient": not source.strict}}
 
 
