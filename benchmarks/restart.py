@@ -52,14 +52,14 @@ def restart(model: str, folder: str, tokens: int) -> None:
 
 
 def generation(model: str, folder: str, streams: int, rounds: int) -> None:
-    options = EngineOptions(path=str(locate(model, None, "everything", False)), kv_cache_dir=folder, speculation=False)
+    options = EngineOptions(path=str(locate(model)), kv_cache_dir=folder, speculation=False)
     loaded, rng, ratios = start_runner(options, lambda: Vocabulary(_VOCAB)), random.Random(streams), []
 
     def seconds(with_folder: bool) -> float:
         """Until every block is written."""
         engine = Engine(loaded.runner, loaded.limits, tiers=loaded.tiers if with_folder else None)
         for number in range(streams):
-            engine.add(number, TokenRequest(prompt=rng.choices(range(_VOCAB), k=33), max_tokens=64, choices={0: []}))
+            engine.add(number, TokenRequest(prompt=rng.choices(range(_VOCAB), k=33), max_tokens=33, choices={0: []}))
         began = time.perf_counter()
         while engine.busy:
             engine.step()
@@ -69,16 +69,16 @@ def generation(model: str, folder: str, streams: int, rounds: int) -> None:
     for number in range(rounds):
         times = {each: seconds(each) for each in ((True, False) if number % 2 else (False, True))}
         ratios.append(times[False] / times[True])
-    spread = f"{min(ratios):.1%} to {max(ratios):.1%}"
-    print(f"{streams} streams: {statistics.median(ratios):.1%} of the rate without the folder ({spread})")
+    low, median, high = statistics.quantiles(ratios)
+    print(f"{streams} streams: {median:.1%} of the rate without the folder (quartiles {low:.1%} and {high:.1%})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default=SMALL_MODEL)
     parser.add_argument("--tokens", type=int, default=3000, help="in the prompt")
-    parser.add_argument("--streams", type=int, default=8, help="each makes 64 tokens in a round")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--streams", type=int, default=8, help="each makes 33 tokens in a round")
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         restart(options.model, folder, options.tokens)

@@ -15,7 +15,7 @@ class Jobs:
     """A failure ends every open choice of its request, even before the prompt is read."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._cache = scheduler, scheduler.cache
         self._sequence_ids = itertools.count()
         self.open: dict[int, Job] = {}
         self.events: Events = []  # not yet sent
@@ -34,7 +34,7 @@ class Jobs:
         job = Job(request_id, choices, len(request.prompt), scores=[] if request.score_prompt else None)
         self.open[request_id] = job
         needed = len(request.prompt) + max(request.max_tokens, *map(len, request.choices.values()))
-        held = self._scheduler.cache.most_tokens
+        held = self._cache.most_tokens
         if needed > held:  # it would block the queue for good
             self.fail(job, f"The request needs {needed:,} tokens; the KV cache holds {held:,}.")
         else:
@@ -79,7 +79,7 @@ class Jobs:
         if token == NO_TOKEN:
             self.fail(job, "The model gave logits that are not numbers, or that allow no token.")
             return
-        self._scheduler.cache.advance(chunk)
+        self._cache.advance(chunk)
         self.computed_tokens += chunk.end - chunk.start
         if job.scores is not None:
             job.scores += outcome.scores if token is None else outcome.scores[:-1]

@@ -15,13 +15,16 @@ class CacheCopier:
 
     def __init__(self, model: PagedModel, device: torch.device) -> None:
         self._device = device
-        # As bytes, since not every dtype can be indexed.
-        self._tensors = {kind: [each.view(torch.uint8) for each in model.cache_tensors(kind)] for kind in Kind}
-        self._sizes = {kind: [each[0].numel() for each in tensors] for kind, tensors in self._tensors.items()}
+        tensors = {kind: [each.view(torch.uint8) for each in model.cache_tensors(kind)] for kind in Kind}
+        # torch indexes one element at a time, so the widest integers are the fastest.
+        steps = [step for own in tensors.values() for each in own for step in _steps(each)]
+        self._word = torch.uint8 if any(step % 8 for step in steps) else torch.int64
+        self._tensors = {kind: [each.view(self._word) for each in own] for kind, own in tensors.items()}
+        self._sizes = {kind: [each[0].numel() for each in own] for kind, own in self._tensors.items()}
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def size(self, kind: Kind) -> int:
-        return sum(self._sizes[kind])
+        return sum(self._sizes[kind]) * self._word.itemsize
 
     @torch.inference_mode()
     def read(self, kind: Kind, blocks: list[int]) -> Callable[[], list[memoryview]]:
@@ -55,6 +58,11 @@ class CacheCopier:
 
     def _parts(self, kind: Kind, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor of the cache, and its share of some blocks' bytes in its own shape."""
-        parts = rows.split(self._sizes[kind], dim=1) if self._sizes[kind] else ()
+        parts = rows.view(self._word).split(self._sizes[kind], dim=1) if self._sizes[kind] else ()
         tensors = self._tensors[kind]
         return [(each, part.unflatten(1, each.shape[1:])) for each, part in zip(tensors, parts, strict=True)]
+
+
+def _steps(tensor: torch.Tensor) -> tuple[int, ...]:
+    """What a wider element's size must divide."""
+    return int(tensor.storage_offset()), *tensor.stride()[:-1], tensor.shape[-1]
