@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=SMALL_MODEL)
     parser.add_argument("--tokens", type=int, default=3000, help="in the prompt")
     parser.add_argument("--streams", type=int, default=8, help="each makes 33 tokens in a round")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         restart(options.model, folder, options.tokens)

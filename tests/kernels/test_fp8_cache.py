@@ -1,11 +1,55 @@
-"""The kernels compile for an FP8 cache. `checks.py` has what they compute."""
+"""The device kernels on an FP8 cache."""
+
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.test_triton import SHARED_MEMORY, batch_of, compile_for, empty, kernels  # noqa: F401
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels import reference
+from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Heads
+
+
+@pytest.fixture
+def tested(monkeypatch):
+    """Triton's kernels under its interpreter, and else torch's."""
+    if not os.environ.get("TRITON_INTERPRET"):
+        return reference
+
+    def convert(values, source, *_):  # the interpreter's own rounding loses the carry into the exponent
+        if source.is_fp8():
+            return torch.tensor(values).view(torch.float8_e4m3fn).half().numpy()
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
+    return kernels
+
+
+def test_it_holds_the_nearest_numbers_and_is_read_as_they_are(tested):
+    (tables, blocks), generator = scattered_tables([35, 1]), torch.Generator().manual_seed(0)
+    packed = pack([(0, 35), (0, 1)], tables)
+    queries, rows = (torch.randn(size, generator=generator).half() for size in ((36, 4, 16), (2, 36, 2, 16)))
+    rows[1, 0, 0, 0] = 1000
+    batch, caches = DeviceBatch.of(packed, "cpu"), torch.zeros(2, blocks, BLOCK_SIZE, 2, 16).to(torch.float8_e4m3fn)
+
+    tested.store(*rows, *caches, batch)
+
+    wide = caches.half()
+    torch.testing.assert_close(wide.flatten(1, 2)[:, packed.slots[0]], rows.clamp(max=448), rtol=1 / 16, atol=2e-3)
+    expected = reference.attend(queries, *wide, batch, 0.25)
+    torch.testing.assert_close(tested.attend(queries, *caches, batch, 0.25), expected, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.slow
+def test_the_same_under_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "nearest"]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.slow
