@@ -47,14 +47,6 @@ _running_flags = section(
         type=click.Choice(get_args(CacheDtype)),
         help="Keep keys and values in 8 bits, which changes answers a little: int8 on a CPU, fp8 on a GPU.",
     ),
-    option(
-        "--kv-cache-host-size",
-        "kv_cache_host_bytes",
-        type=byte_size,
-        metavar="SIZE",
-        help="Host memory for the prefixes that a GPU's KV cache evicts.",
-        show_default="with --kv-cache-dir on a GPU, an eighth of what is free",
-    ),
     option("--max-sequences", type=COUNT, help="The most sequences in one step.", show_default="by device"),
     option("--step-tokens", type=COUNT, help="The most tokens in one step.", show_default="by device"),
     option(
@@ -113,6 +105,14 @@ _loading_flags = section(
         "--quantize",
         type=click.Choice(get_args(Rounding)),
         help="Round the weights as they load. q8 and q4 are the fast ones; nf4, fp4 and int8 use bitsandbytes.",
+    ),
+    option(
+        "--kv-cache-host-size",
+        "kv_cache_host_bytes",
+        type=byte_size,
+        metavar="SIZE",
+        help="Host memory for the prefixes that a GPU's KV cache evicts.",
+        show_default="with --kv-cache-dir on a GPU, an eighth of what is free",
     ),
     option(
         "--kv-cache-dir",
