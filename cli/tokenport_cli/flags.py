@@ -110,8 +110,14 @@ log_format_option = option(
 )
 
 
+def _fetched_host(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?", host := text.strip().lower()):
+        raise ValueError(f"{text!r} is not a host. Give one such as images.example or images.example:8080.")
+    return host
+
+
 def limit_flags(*kinds: type) -> Callable[[Command], Command]:
-    """A flag for each field of these dataclasses, which are `Annotated[int, HELP]`."""
+    """A flag for each field of these dataclasses, which are `Annotated[TYPE, HELP]`."""
     flags = {}
     for field in (field for kind in kinds for field in dataclasses.fields(kind)):
         settings: dict[str, Any] = {"type": COUNT, "metavar": "N", "default": field.default}
@@ -119,5 +125,7 @@ def limit_flags(*kinds: type) -> Callable[[Command], Command]:
             size = cast(int, field.default)
             default = f"{size >> 10}KiB" if size % 2**20 else f"{size >> 20}MiB"
             settings = {"type": byte_size, "metavar": "SIZE", "default": default}
+        elif field.name.endswith("_host"):
+            settings = {"type": _fetched_host, "metavar": "HOST[:PORT]", "multiple": True}
         flags[field.name] = option("--" + field.name.replace("_", "-"), help=get_args(field.type)[1], **settings)
     return section("Limits", *flags.values())

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/google/jsonschema-go/jsonschema"
+	"google.golang.org/protobuf/proto"
 
 	pb "tokenport.example/tokenport/tokenportv1"
 )
@@ -43,6 +44,17 @@ func ToolResult(callID, text string) *pb.Message {
 	message := turn(pb.Role_ROLE_TOOL, text)
 	message.ToolCallId = callID
 	return message
+}
+
+// WithImages returns a copy of a turn that shows images before its text. Each is a PNG, JPEG, WebP or GIF file.
+func WithImages(message *pb.Message, files ...[]byte) *pb.Message {
+	parts := make([]*pb.ContentPart, len(files))
+	for i, file := range files {
+		parts[i] = &pb.ContentPart{Part: &pb.ContentPart_Image{Image: &pb.Image{Source: &pb.Image_Data{Data: file}}}}
+	}
+	shown := proto.CloneOf(message)
+	shown.Content = append(parts, shown.Content...)
+	return shown
 }
 
 func turn(role pb.Role, text string) *pb.Message {

@@ -2,6 +2,10 @@
 
 from enum import StrEnum
 
+# Begins each refusal of an image. At these words Claude Code drops the image and goes on; otherwise the image stays in
+# its history, and fails every later request.
+IMAGE_REFUSED = "Could not process image"
+
 
 class StartupError(Exception):
     """A model cannot be served. The message is one line: the cause, and what to try."""

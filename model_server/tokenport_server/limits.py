@@ -1,5 +1,6 @@
 """What a model server takes from its callers. Each field is a flag, and its note is the flag's help."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,4 +19,9 @@ class RequestLimits:
     max_inputs: Annotated[int, "The most texts to embed or rerank in a request."] = 10_000
     max_schema_length: Annotated[int, "The most characters in an output format, or in all tools together."] = 500_000
     max_schema_keys: Annotated[int, "The most JSON keys in an output format, or in all tools together."] = 15_000
+    max_images: Annotated[int, "The most images in a chat."] = 256
+    max_image_pixels: Annotated[int, "The most pixels in an image."] = 2**26
+    image_host: Annotated[Sequence[str], "A host that images may be fetched from. Repeat it for several."] = ()
+    max_fetched_size: Annotated[int, "The most bytes of images that are fetched for a request."] = 32 * 2**20
+    image_fetch_seconds: Annotated[int, "The longest that fetching a request's images may take."] = 10
     stall_seconds: Annotated[int, "Cut off a caller that has let its buffers fill, and reads nothing for so long."] = 30

@@ -81,10 +81,10 @@ def test_tools_may_come_among_the_input_and_be_defined_again(api, backend):
     assert (chat.tools[2].description, len(chat.messages)) == ("New.", 1)
 
 
-def test_the_model_is_told_of_an_image_in_a_result_that_it_cannot_see(api, backend):
+def test_the_model_is_told_of_an_image_in_a_result_that_cannot_be_read(api, backend):
     output = [{"type": "input_text", "text": "a.png"}, {"type": "input_image", "image_url": "data:,"}]
     api.post("/v1/responses", input=[HI, {"type": "function_call_output", "call_id": "c1", "output": output}])
-    assert texts(backend.requests[0].chat.messages[1]) == ["a.png", "Could not process image: you can read only text."]
+    assert texts(backend.requests[0].chat.messages[1]) == ["a.png", "Could not process image: its data is empty."]
 
 
 def allowing(mode, *tools):

@@ -82,7 +82,7 @@ def test_errors_have_anthropics_shape_and_name_the_field(api, ask, backend):
     error = {"type": "invalid_request_error", "message": "tools[0].input_schema: The script says no."}
     assert raised.value.body == {"type": "error", "error": error}
     assert raised.value.request_id == backend.requests[0].request_id
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].*image"):
+    with pytest.raises(anthropic.BadRequestError, match=r"Could not process image messages\[0\].content\[0\]"):
         ask([{"role": "user", "content": [{"type": "image", "source": {}}]}])
     assert api.get("/v1/messages/batches").json["error"]["type"] == "not_found_error"
 

@@ -83,7 +83,6 @@ def test_a_value_that_cannot_be_sent_is_named(api, backend, fields, param):
         ({"use_beam_search": True}, "use_beam_search"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages[0].content[0]"),
         ({"messages": user([{"type": "input_audio"}])}, "messages[0].content[0]"),
     ],
 )

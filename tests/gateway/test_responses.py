@@ -87,11 +87,11 @@ def test_a_failure_in_mid_stream_is_flat_and_nested(api, sdk, backend):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "store: false"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "store: false"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]", "input_file"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools[0].type", "web_search"),
     ],
 )
-def test_state_images_and_hosted_tools_are_refused(api, fields, param, words):
+def test_state_files_and_hosted_tools_are_refused(api, fields, param, words):
     reply = api.post("/v1/responses", **{"input": "Hi", **fields})
     assert (reply.refusal, words in reply.text) == ((400, "unsupported", param), True)
 

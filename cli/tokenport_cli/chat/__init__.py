@@ -29,6 +29,7 @@ _OWN = "the model's own"
     help="A server's gRPC address. If this is given, no server is started.",
 )
 @option("--system", help="The system prompt.", show_default=_OWN)
+@option("--image", metavar="FILE", multiple=True, help="A picture for the first message. Repeat it for several.")
 @option("--max-tokens", type=COUNT, help="The most tokens in an answer.", show_default="all that fit")
 @option("--temperature", type=click.FloatRange(min=0), help="0 always takes the likeliest token.", show_default=_OWN)
 @option("--top-p", type=_SHARE, help="Draw from the likeliest tokens that add up to this.", show_default=_OWN)
@@ -48,6 +49,7 @@ def chat(
     model: str | None,
     server: str,
     system: str | None,
+    image: tuple[str, ...],
     api_key: str | None,
     tls: bool,
     ca: str | None,
@@ -62,10 +64,11 @@ def chat(
     variables of the model flags of `tokenport serve`, such as TOKENPORT_QUANTIZE.
 
     Ctrl-C stops an answer, and Ctrl-D leaves. Up recalls a line, Alt+Enter adds one, and /clear starts again.
+    /image FILE attaches a picture to the next message.
     Piped input is one message, and only its answer goes to the output.
     """
     from tokenport import AuthenticationError, Client, TokenportError
-    from tokenport_cli.chat.conversation import Conversation
+    from tokenport_cli.chat.conversation import Conversation, read_image
     from tokenport_cli.chat.piped import read_message
     from tokenport_cli.own_server import own_server
     from tokenport_cli.screen import harmless
@@ -76,6 +79,7 @@ def chat(
         raise click.UsageError("The input or the output is closed.")
     try:
         piped = None if sys.stdin.isatty() else read_message(sys.stdin.buffer)
+        images = list(map(read_image, image))
         with ExitStack() as cleanup:
             client = cleanup.enter_context(
                 Client(server, api_key=api_key, tls=read_caller_tls(tls, ca, cert, cert_key))
@@ -86,6 +90,7 @@ def chat(
                 models = client.models()
             name = _first_that_chats(models)
             conversation = Conversation(client, system, {"model": name, **sampling})
+            conversation.images = images
             if piped:
                 conversation.answer(piped)
             else:

@@ -1,10 +1,25 @@
 """The turns so far, and the next answer."""
 
+import os
 from typing import Any
 
-from tokenport import Client, InvalidRequestError, Message, Stream
+from tokenport import Client, Image, InvalidRequestError, Message, Stream
 from tokenport_cli.chat.screen import Answering
 from tokenport_cli.screen import note
+
+_MOST_IMAGE_BYTES = 64 * 2**20
+
+
+def read_image(path: str) -> Image:
+    """Raises ValueError."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MOST_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > _MOST_IMAGE_BYTES:
+        raise ValueError(f"{path} is over {_MOST_IMAGE_BYTES >> 20} MiB, which is too large for an image.")
+    return Image(data, name=os.path.basename(path).encode(errors="replace").decode())
 
 
 class Conversation:
@@ -13,13 +28,16 @@ class Conversation:
         self._opening = [Message(role="system", content=system)] if system else []
         self._options = options
         self._exchanges: list[tuple[Message, Message]] = []
+        self.images: list[Image] = []  # for the next message
 
     def clear(self) -> None:
         self._exchanges.clear()
+        self.images = []
 
     def answer(self, text: str) -> None:
         """Print the answer as it comes. What has come is remembered, even after KeyboardInterrupt or TokenportError."""
-        question, answer, finish_reason = Message(role="user", content=text), "", None
+        question, answer, finish_reason = Message(role="user", content=[*self.images, text]), "", None
+        self.images = []
         try:
             with self._begin(question) as stream, Answering() as screen:
                 for piece in stream:

@@ -1,6 +1,9 @@
 """The chat as a person has it, at a terminal."""
 
+import os
+import shlex
 import signal
+from contextlib import suppress
 from typing import Self
 
 import click
@@ -9,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from tokenport import TokenportError
-from tokenport_cli.chat.conversation import Conversation
+from tokenport_cli.chat.conversation import Conversation, read_image
 from tokenport_cli.screen import harmless, note
 
 
@@ -34,8 +37,22 @@ def take_turns(conversation: Conversation, model: str) -> None:
             if text.strip() == "/clear":
                 conversation.clear()
                 note("The conversation is forgotten.")
+            elif text.split()[:1] == ["/image"]:
+                _attach(conversation, text.strip().removeprefix("/image").strip())
             elif text.strip():
                 _answer(conversation, text, ctrl_c)
+
+
+def _attach(conversation: Conversation, path: str) -> None:
+    with suppress(ValueError):  # a terminal quotes a file that is dropped on it
+        (path,) = [path] if os.path.exists(path) else shlex.split(path)
+    try:
+        if not path:
+            raise ValueError("Name a file, as in /image photo.jpg.")
+        conversation.images.append(read_image(os.path.expanduser(path)))
+        note("It goes with your next message.")
+    except ValueError as error:
+        click.secho(harmless(f"Error: {error}"), fg="red", err=True)
 
 
 class _CtrlC:

@@ -1073,6 +1073,7 @@ type ContentPart struct {
 	// Types that are valid to be assigned to Part:
 	//
 	//	*ContentPart_Text
+	//	*ContentPart_Image
 	Part          isContentPart_Part `protobuf_oneof:"part"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1124,16 +1125,137 @@ func (x *ContentPart) GetText() string {
 	return ""
 }
 
+func (x *ContentPart) GetImage() *Image {
+	if x != nil {
+		if x, ok := x.Part.(*ContentPart_Image); ok {
+			return x.Image
+		}
+	}
+	return nil
+}
+
 type isContentPart_Part interface {
 	isContentPart_Part()
 }
 
 type ContentPart_Text struct {
-	// Plain text. A message's texts are joined by line breaks.
+	// Plain text. Neighbouring texts are joined by line breaks.
 	Text string `protobuf:"bytes,1,opt,name=text,proto3,oneof"`
 }
 
+type ContentPart_Image struct {
+	// A picture, for a model whose `takes_images` is true.
+	Image *Image `protobuf:"bytes,2,opt,name=image,proto3,oneof"`
+}
+
 func (*ContentPart_Text) isContentPart_Part() {}
+
+func (*ContentPart_Image) isContentPart_Part() {}
+
+// A picture in a chat. The message of an error that refuses one begins with "Could not process image".
+type Image struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where its bytes are.
+	//
+	// Types that are valid to be assigned to Source:
+	//
+	//	*Image_Data
+	//	*Image_Url
+	Source isImage_Source `protobuf_oneof:"source"`
+	// What a refusal calls it. The default is its place, such as chat.messages[0].content[1].
+	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	// If it is refused, the request goes on, and the model reads the refusal in its place.
+	Skippable     bool `protobuf:"varint,4,opt,name=skippable,proto3" json:"skippable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Image) Reset() {
+	*x = Image{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Image) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Image) ProtoMessage() {}
+
+func (x *Image) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Image.ProtoReflect.Descriptor instead.
+func (*Image) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Image) GetSource() isImage_Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+func (x *Image) GetData() []byte {
+	if x != nil {
+		if x, ok := x.Source.(*Image_Data); ok {
+			return x.Data
+		}
+	}
+	return nil
+}
+
+func (x *Image) GetUrl() string {
+	if x != nil {
+		if x, ok := x.Source.(*Image_Url); ok {
+			return x.Url
+		}
+	}
+	return ""
+}
+
+func (x *Image) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Image) GetSkippable() bool {
+	if x != nil {
+		return x.Skippable
+	}
+	return false
+}
+
+type isImage_Source interface {
+	isImage_Source()
+}
+
+type Image_Data struct {
+	// A PNG, JPEG, WebP or GIF file. Of an animation, the model sees the first frame.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3,oneof"`
+}
+
+type Image_Url struct {
+	// The http or https address of such a file. A server fetches only from the hosts in its --image-host.
+	Url string `protobuf:"bytes,2,opt,name=url,proto3,oneof"`
+}
+
+func (*Image_Data) isImage_Source() {}
+
+func (*Image_Url) isImage_Source() {}
 
 // A function that the model may call.
 type Tool struct {
@@ -1162,7 +1284,7 @@ type Tool struct {
 
 func (x *Tool) Reset() {
 	*x = Tool{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[7]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1174,7 +1296,7 @@ func (x *Tool) String() string {
 func (*Tool) ProtoMessage() {}
 
 func (x *Tool) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[7]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1187,7 +1309,7 @@ func (x *Tool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tool.ProtoReflect.Descriptor instead.
 func (*Tool) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Tool) GetName() string {
@@ -1283,7 +1405,7 @@ type ToolCall struct {
 
 func (x *ToolCall) Reset() {
 	*x = ToolCall{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[8]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1295,7 +1417,7 @@ func (x *ToolCall) String() string {
 func (*ToolCall) ProtoMessage() {}
 
 func (x *ToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[8]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1308,7 +1430,7 @@ func (x *ToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
 func (*ToolCall) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ToolCall) GetId() string {
@@ -1352,7 +1474,7 @@ type OutputFormat struct {
 
 func (x *OutputFormat) Reset() {
 	*x = OutputFormat{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[9]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1364,7 +1486,7 @@ func (x *OutputFormat) String() string {
 func (*OutputFormat) ProtoMessage() {}
 
 func (x *OutputFormat) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[9]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1377,7 +1499,7 @@ func (x *OutputFormat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputFormat.ProtoReflect.Descriptor instead.
 func (*OutputFormat) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *OutputFormat) GetFormat() isOutputFormat_Format {
@@ -1473,7 +1595,7 @@ type Choices struct {
 
 func (x *Choices) Reset() {
 	*x = Choices{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[10]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1607,7 @@ func (x *Choices) String() string {
 func (*Choices) ProtoMessage() {}
 
 func (x *Choices) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[10]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1498,7 +1620,7 @@ func (x *Choices) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choices.ProtoReflect.Descriptor instead.
 func (*Choices) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Choices) GetValues() []string {
@@ -1525,7 +1647,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[11]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1659,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[11]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1672,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GenerateResponse) GetAccepted() *Accepted {
@@ -1599,7 +1721,7 @@ type GenerateStreamResponse struct {
 
 func (x *GenerateStreamResponse) Reset() {
 	*x = GenerateStreamResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[12]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1733,7 @@ func (x *GenerateStreamResponse) String() string {
 func (*GenerateStreamResponse) ProtoMessage() {}
 
 func (x *GenerateStreamResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[12]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1624,7 +1746,7 @@ func (x *GenerateStreamResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateStreamResponse.ProtoReflect.Descriptor instead.
 func (*GenerateStreamResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GenerateStreamResponse) GetEvent() isGenerateStreamResponse_Event {
@@ -1721,7 +1843,7 @@ type Accepted struct {
 
 func (x *Accepted) Reset() {
 	*x = Accepted{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[13]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1733,7 +1855,7 @@ func (x *Accepted) String() string {
 func (*Accepted) ProtoMessage() {}
 
 func (x *Accepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[13]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1746,7 +1868,7 @@ func (x *Accepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accepted.ProtoReflect.Descriptor instead.
 func (*Accepted) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Accepted) GetRequestId() string {
@@ -1797,7 +1919,7 @@ type Echo struct {
 
 func (x *Echo) Reset() {
 	*x = Echo{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1809,7 +1931,7 @@ func (x *Echo) String() string {
 func (*Echo) ProtoMessage() {}
 
 func (x *Echo) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1822,7 +1944,7 @@ func (x *Echo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Echo.ProtoReflect.Descriptor instead.
 func (*Echo) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Echo) GetText() string {
@@ -1864,7 +1986,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1876,7 +1998,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1889,7 +2011,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Choice) GetIndex() int32 {
@@ -1965,7 +2087,7 @@ type ToolCallPart struct {
 
 func (x *ToolCallPart) Reset() {
 	*x = ToolCallPart{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1977,7 +2099,7 @@ func (x *ToolCallPart) String() string {
 func (*ToolCallPart) ProtoMessage() {}
 
 func (x *ToolCallPart) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1990,7 +2112,7 @@ func (x *ToolCallPart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCallPart.ProtoReflect.Descriptor instead.
 func (*ToolCallPart) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ToolCallPart) GetIndex() int32 {
@@ -2040,7 +2162,7 @@ type TokenLogprob struct {
 
 func (x *TokenLogprob) Reset() {
 	*x = TokenLogprob{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2052,7 +2174,7 @@ func (x *TokenLogprob) String() string {
 func (*TokenLogprob) ProtoMessage() {}
 
 func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2065,7 +2187,7 @@ func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprob.ProtoReflect.Descriptor instead.
 func (*TokenLogprob) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TokenLogprob) GetTokenId() int32 {
@@ -2106,7 +2228,7 @@ func (x *TokenLogprob) GetControl() bool {
 // The tokens that a request read and made.
 type Usage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The prompt's tokens, counted once however many choices there are.
+	// The prompt's tokens, with those of its images, counted once however many choices there are.
 	PromptTokens int32 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
 	// The tokens made, over all choices, with end tokens and reasoning.
 	CompletionTokens int32 `protobuf:"varint,2,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
@@ -2120,7 +2242,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2132,7 +2254,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2145,7 +2267,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -2198,7 +2320,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2332,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2345,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *TokenizeRequest) GetModel() string {
@@ -2301,7 +2423,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2313,7 +2435,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2326,7 +2448,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2351,7 +2473,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2363,7 +2485,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2376,7 +2498,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DetokenizeRequest) GetModel() string {
@@ -2411,7 +2533,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2423,7 +2545,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2436,7 +2558,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2467,7 +2589,7 @@ type EmbedRequest struct {
 
 func (x *EmbedRequest) Reset() {
 	*x = EmbedRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2479,7 +2601,7 @@ func (x *EmbedRequest) String() string {
 func (*EmbedRequest) ProtoMessage() {}
 
 func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2492,7 +2614,7 @@ func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedRequest.ProtoReflect.Descriptor instead.
 func (*EmbedRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *EmbedRequest) GetModel() string {
@@ -2552,7 +2674,7 @@ type EmbedResponse struct {
 
 func (x *EmbedResponse) Reset() {
 	*x = EmbedResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2564,7 +2686,7 @@ func (x *EmbedResponse) String() string {
 func (*EmbedResponse) ProtoMessage() {}
 
 func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2577,7 +2699,7 @@ func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedResponse.ProtoReflect.Descriptor instead.
 func (*EmbedResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *EmbedResponse) GetModel() string {
@@ -2612,7 +2734,7 @@ type Embedding struct {
 
 func (x *Embedding) Reset() {
 	*x = Embedding{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2624,7 +2746,7 @@ func (x *Embedding) String() string {
 func (*Embedding) ProtoMessage() {}
 
 func (x *Embedding) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2637,7 +2759,7 @@ func (x *Embedding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Embedding.ProtoReflect.Descriptor instead.
 func (*Embedding) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Embedding) GetValues() []float32 {
@@ -2668,7 +2790,7 @@ type RerankRequest struct {
 
 func (x *RerankRequest) Reset() {
 	*x = RerankRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2680,7 +2802,7 @@ func (x *RerankRequest) String() string {
 func (*RerankRequest) ProtoMessage() {}
 
 func (x *RerankRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2693,7 +2815,7 @@ func (x *RerankRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerankRequest.ProtoReflect.Descriptor instead.
 func (*RerankRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RerankRequest) GetModel() string {
@@ -2753,7 +2875,7 @@ type RerankResponse struct {
 
 func (x *RerankResponse) Reset() {
 	*x = RerankResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2765,7 +2887,7 @@ func (x *RerankResponse) String() string {
 func (*RerankResponse) ProtoMessage() {}
 
 func (x *RerankResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2778,7 +2900,7 @@ func (x *RerankResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerankResponse.ProtoReflect.Descriptor instead.
 func (*RerankResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RerankResponse) GetModel() string {
@@ -2815,7 +2937,7 @@ type RankedDocument struct {
 
 func (x *RankedDocument) Reset() {
 	*x = RankedDocument{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2827,7 +2949,7 @@ func (x *RankedDocument) String() string {
 func (*RankedDocument) ProtoMessage() {}
 
 func (x *RankedDocument) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2840,7 +2962,7 @@ func (x *RankedDocument) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RankedDocument.ProtoReflect.Descriptor instead.
 func (*RankedDocument) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *RankedDocument) GetIndex() int32 {
@@ -2866,7 +2988,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2878,7 +3000,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2891,7 +3013,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 // The served models.
@@ -2905,7 +3027,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2917,7 +3039,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2930,7 +3052,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -2955,7 +3077,7 @@ type LoadModelRequest struct {
 
 func (x *LoadModelRequest) Reset() {
 	*x = LoadModelRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2967,7 +3089,7 @@ func (x *LoadModelRequest) String() string {
 func (*LoadModelRequest) ProtoMessage() {}
 
 func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2980,7 +3102,7 @@ func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelRequest.ProtoReflect.Descriptor instead.
 func (*LoadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *LoadModelRequest) GetModel() string {
@@ -3015,7 +3137,7 @@ type LoadModelResponse struct {
 
 func (x *LoadModelResponse) Reset() {
 	*x = LoadModelResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3027,7 +3149,7 @@ func (x *LoadModelResponse) String() string {
 func (*LoadModelResponse) ProtoMessage() {}
 
 func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3040,7 +3162,7 @@ func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelResponse.ProtoReflect.Descriptor instead.
 func (*LoadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *LoadModelResponse) GetModel() *Model {
@@ -3061,7 +3183,7 @@ type UnloadModelRequest struct {
 
 func (x *UnloadModelRequest) Reset() {
 	*x = UnloadModelRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3073,7 +3195,7 @@ func (x *UnloadModelRequest) String() string {
 func (*UnloadModelRequest) ProtoMessage() {}
 
 func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3086,7 +3208,7 @@ func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelRequest.ProtoReflect.Descriptor instead.
 func (*UnloadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{33}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *UnloadModelRequest) GetModel() string {
@@ -3107,7 +3229,7 @@ type UnloadModelResponse struct {
 
 func (x *UnloadModelResponse) Reset() {
 	*x = UnloadModelResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3119,7 +3241,7 @@ func (x *UnloadModelResponse) String() string {
 func (*UnloadModelResponse) ProtoMessage() {}
 
 func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3132,7 +3254,7 @@ func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelResponse.ProtoReflect.Descriptor instead.
 func (*UnloadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{34}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *UnloadModelResponse) GetModel() *Model {
@@ -3171,14 +3293,16 @@ type Model struct {
 	Parent string `protobuf:"bytes,12,opt,name=parent,proto3" json:"parent,omitempty"`
 	// Where the format of its tool calls comes from: "template", "response_template", or a name such as "hermes".
 	// "general" is the server's own, for a model that shows none. Empty if the model does not generate.
-	ToolFormat    string `protobuf:"bytes,13,opt,name=tool_format,json=toolFormat,proto3" json:"tool_format,omitempty"`
+	ToolFormat string `protobuf:"bytes,13,opt,name=tool_format,json=toolFormat,proto3" json:"tool_format,omitempty"`
+	// Whether a chat may hold images.
+	TakesImages   bool `protobuf:"varint,14,opt,name=takes_images,json=takesImages,proto3" json:"takes_images,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3190,7 +3314,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3203,7 +3327,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Model) GetName() string {
@@ -3297,6 +3421,13 @@ func (x *Model) GetToolFormat() string {
 	return ""
 }
 
+func (x *Model) GetTakesImages() bool {
+	if x != nil {
+		return x.TakesImages
+	}
+	return false
+}
+
 // What a client needs to know to build prompts of its own.
 type TokenizerInfo struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3316,7 +3447,7 @@ type TokenizerInfo struct {
 
 func (x *TokenizerInfo) Reset() {
 	*x = TokenizerInfo{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3328,7 +3459,7 @@ func (x *TokenizerInfo) String() string {
 func (*TokenizerInfo) ProtoMessage() {}
 
 func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3341,7 +3472,7 @@ func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizerInfo.ProtoReflect.Descriptor instead.
 func (*TokenizerInfo) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *TokenizerInfo) GetVocabSize() int32 {
@@ -3472,10 +3603,17 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"tool_calls\x18\x04 \x03(\v2\x16.tokenport.v1.ToolCallR\ttoolCalls\x12 \n" +
 	"\ftool_call_id\x18\x05 \x01(\tR\n" +
 	"toolCallId\x12\x1c\n" +
-	"\treasoning\x18\x06 \x01(\tR\treasoning\"+\n" +
+	"\treasoning\x18\x06 \x01(\tR\treasoning\"X\n" +
 	"\vContentPart\x12\x14\n" +
-	"\x04text\x18\x01 \x01(\tH\x00R\x04textB\x06\n" +
-	"\x04part\"\xea\x01\n" +
+	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12+\n" +
+	"\x05image\x18\x02 \x01(\v2\x13.tokenport.v1.ImageH\x00R\x05imageB\x06\n" +
+	"\x04part\"m\n" +
+	"\x05Image\x12\x14\n" +
+	"\x04data\x18\x01 \x01(\fH\x00R\x04data\x12\x12\n" +
+	"\x03url\x18\x02 \x01(\tH\x00R\x03url\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x1c\n" +
+	"\tskippable\x18\x04 \x01(\bR\tskippableB\b\n" +
+	"\x06source\"\xea\x01\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1e\n" +
@@ -3613,7 +3751,7 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x12UnloadModelRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\"@\n" +
 	"\x13UnloadModelResponse\x12)\n" +
-	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"\xb9\x03\n" +
+	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"\xdc\x03\n" +
 	"\x05Model\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x17.tokenport.v1.ModelKindR\x04kind\x12%\n" +
@@ -3629,7 +3767,8 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\fquantization\x18\v \x01(\tR\fquantization\x12\x16\n" +
 	"\x06parent\x18\f \x01(\tR\x06parent\x12\x1f\n" +
 	"\vtool_format\x18\r \x01(\tR\n" +
-	"toolFormat\"\xaa\x01\n" +
+	"toolFormat\x12!\n" +
+	"\ftakes_images\x18\x0e \x01(\bR\vtakesImages\"\xaa\x01\n" +
 	"\rTokenizerInfo\x12\x1d\n" +
 	"\n" +
 	"vocab_size\x18\x01 \x01(\x05R\tvocabSize\x12\x1b\n" +
@@ -3695,7 +3834,7 @@ func file_tokenport_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tokenport_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_tokenport_v1_inference_proto_goTypes = []any{
 	(Role)(0),                      // 0: tokenport.v1.Role
 	(ToolChoice)(0),                // 1: tokenport.v1.ToolChoice
@@ -3709,99 +3848,101 @@ var file_tokenport_v1_inference_proto_goTypes = []any{
 	(*Chat)(nil),                   // 9: tokenport.v1.Chat
 	(*Message)(nil),                // 10: tokenport.v1.Message
 	(*ContentPart)(nil),            // 11: tokenport.v1.ContentPart
-	(*Tool)(nil),                   // 12: tokenport.v1.Tool
-	(*ToolCall)(nil),               // 13: tokenport.v1.ToolCall
-	(*OutputFormat)(nil),           // 14: tokenport.v1.OutputFormat
-	(*Choices)(nil),                // 15: tokenport.v1.Choices
-	(*GenerateResponse)(nil),       // 16: tokenport.v1.GenerateResponse
-	(*GenerateStreamResponse)(nil), // 17: tokenport.v1.GenerateStreamResponse
-	(*Accepted)(nil),               // 18: tokenport.v1.Accepted
-	(*Echo)(nil),                   // 19: tokenport.v1.Echo
-	(*Choice)(nil),                 // 20: tokenport.v1.Choice
-	(*ToolCallPart)(nil),           // 21: tokenport.v1.ToolCallPart
-	(*TokenLogprob)(nil),           // 22: tokenport.v1.TokenLogprob
-	(*Usage)(nil),                  // 23: tokenport.v1.Usage
-	(*TokenizeRequest)(nil),        // 24: tokenport.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),       // 25: tokenport.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),      // 26: tokenport.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),     // 27: tokenport.v1.DetokenizeResponse
-	(*EmbedRequest)(nil),           // 28: tokenport.v1.EmbedRequest
-	(*EmbedResponse)(nil),          // 29: tokenport.v1.EmbedResponse
-	(*Embedding)(nil),              // 30: tokenport.v1.Embedding
-	(*RerankRequest)(nil),          // 31: tokenport.v1.RerankRequest
-	(*RerankResponse)(nil),         // 32: tokenport.v1.RerankResponse
-	(*RankedDocument)(nil),         // 33: tokenport.v1.RankedDocument
-	(*ListModelsRequest)(nil),      // 34: tokenport.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),     // 35: tokenport.v1.ListModelsResponse
-	(*LoadModelRequest)(nil),       // 36: tokenport.v1.LoadModelRequest
-	(*LoadModelResponse)(nil),      // 37: tokenport.v1.LoadModelResponse
-	(*UnloadModelRequest)(nil),     // 38: tokenport.v1.UnloadModelRequest
-	(*UnloadModelResponse)(nil),    // 39: tokenport.v1.UnloadModelResponse
-	(*Model)(nil),                  // 40: tokenport.v1.Model
-	(*TokenizerInfo)(nil),          // 41: tokenport.v1.TokenizerInfo
-	nil,                            // 42: tokenport.v1.GenerateRequest.LogitBiasEntry
+	(*Image)(nil),                  // 12: tokenport.v1.Image
+	(*Tool)(nil),                   // 13: tokenport.v1.Tool
+	(*ToolCall)(nil),               // 14: tokenport.v1.ToolCall
+	(*OutputFormat)(nil),           // 15: tokenport.v1.OutputFormat
+	(*Choices)(nil),                // 16: tokenport.v1.Choices
+	(*GenerateResponse)(nil),       // 17: tokenport.v1.GenerateResponse
+	(*GenerateStreamResponse)(nil), // 18: tokenport.v1.GenerateStreamResponse
+	(*Accepted)(nil),               // 19: tokenport.v1.Accepted
+	(*Echo)(nil),                   // 20: tokenport.v1.Echo
+	(*Choice)(nil),                 // 21: tokenport.v1.Choice
+	(*ToolCallPart)(nil),           // 22: tokenport.v1.ToolCallPart
+	(*TokenLogprob)(nil),           // 23: tokenport.v1.TokenLogprob
+	(*Usage)(nil),                  // 24: tokenport.v1.Usage
+	(*TokenizeRequest)(nil),        // 25: tokenport.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),       // 26: tokenport.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),      // 27: tokenport.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),     // 28: tokenport.v1.DetokenizeResponse
+	(*EmbedRequest)(nil),           // 29: tokenport.v1.EmbedRequest
+	(*EmbedResponse)(nil),          // 30: tokenport.v1.EmbedResponse
+	(*Embedding)(nil),              // 31: tokenport.v1.Embedding
+	(*RerankRequest)(nil),          // 32: tokenport.v1.RerankRequest
+	(*RerankResponse)(nil),         // 33: tokenport.v1.RerankResponse
+	(*RankedDocument)(nil),         // 34: tokenport.v1.RankedDocument
+	(*ListModelsRequest)(nil),      // 35: tokenport.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),     // 36: tokenport.v1.ListModelsResponse
+	(*LoadModelRequest)(nil),       // 37: tokenport.v1.LoadModelRequest
+	(*LoadModelResponse)(nil),      // 38: tokenport.v1.LoadModelResponse
+	(*UnloadModelRequest)(nil),     // 39: tokenport.v1.UnloadModelRequest
+	(*UnloadModelResponse)(nil),    // 40: tokenport.v1.UnloadModelResponse
+	(*Model)(nil),                  // 41: tokenport.v1.Model
+	(*TokenizerInfo)(nil),          // 42: tokenport.v1.TokenizerInfo
+	nil,                            // 43: tokenport.v1.GenerateRequest.LogitBiasEntry
 }
 var file_tokenport_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: tokenport.v1.GenerateRequest.chat:type_name -> tokenport.v1.Chat
 	8,  // 1: tokenport.v1.GenerateRequest.token_ids:type_name -> tokenport.v1.TokenIds
-	42, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
-	14, // 3: tokenport.v1.GenerateRequest.output_format:type_name -> tokenport.v1.OutputFormat
+	43, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
+	15, // 3: tokenport.v1.GenerateRequest.output_format:type_name -> tokenport.v1.OutputFormat
 	6,  // 4: tokenport.v1.GenerateRequest.resume:type_name -> tokenport.v1.Resume
 	7,  // 5: tokenport.v1.Resume.choices:type_name -> tokenport.v1.ResumedChoice
 	10, // 6: tokenport.v1.Chat.messages:type_name -> tokenport.v1.Message
-	12, // 7: tokenport.v1.Chat.tools:type_name -> tokenport.v1.Tool
+	13, // 7: tokenport.v1.Chat.tools:type_name -> tokenport.v1.Tool
 	1,  // 8: tokenport.v1.Chat.tool_choice:type_name -> tokenport.v1.ToolChoice
 	0,  // 9: tokenport.v1.Message.role:type_name -> tokenport.v1.Role
 	11, // 10: tokenport.v1.Message.content:type_name -> tokenport.v1.ContentPart
-	13, // 11: tokenport.v1.Message.tool_calls:type_name -> tokenport.v1.ToolCall
-	15, // 12: tokenport.v1.OutputFormat.choices:type_name -> tokenport.v1.Choices
-	18, // 13: tokenport.v1.GenerateResponse.accepted:type_name -> tokenport.v1.Accepted
-	19, // 14: tokenport.v1.GenerateResponse.echo:type_name -> tokenport.v1.Echo
-	20, // 15: tokenport.v1.GenerateResponse.choices:type_name -> tokenport.v1.Choice
-	23, // 16: tokenport.v1.GenerateResponse.usage:type_name -> tokenport.v1.Usage
-	18, // 17: tokenport.v1.GenerateStreamResponse.accepted:type_name -> tokenport.v1.Accepted
-	19, // 18: tokenport.v1.GenerateStreamResponse.echo:type_name -> tokenport.v1.Echo
-	20, // 19: tokenport.v1.GenerateStreamResponse.delta:type_name -> tokenport.v1.Choice
-	23, // 20: tokenport.v1.GenerateStreamResponse.usage:type_name -> tokenport.v1.Usage
-	22, // 21: tokenport.v1.Echo.logprobs:type_name -> tokenport.v1.TokenLogprob
-	22, // 22: tokenport.v1.Choice.logprobs:type_name -> tokenport.v1.TokenLogprob
-	2,  // 23: tokenport.v1.Choice.finish_reason:type_name -> tokenport.v1.FinishReason
-	21, // 24: tokenport.v1.Choice.tool_calls:type_name -> tokenport.v1.ToolCallPart
-	22, // 25: tokenport.v1.TokenLogprob.alternatives:type_name -> tokenport.v1.TokenLogprob
-	9,  // 26: tokenport.v1.TokenizeRequest.chat:type_name -> tokenport.v1.Chat
-	30, // 27: tokenport.v1.EmbedResponse.embeddings:type_name -> tokenport.v1.Embedding
-	23, // 28: tokenport.v1.EmbedResponse.usage:type_name -> tokenport.v1.Usage
-	33, // 29: tokenport.v1.RerankResponse.results:type_name -> tokenport.v1.RankedDocument
-	23, // 30: tokenport.v1.RerankResponse.usage:type_name -> tokenport.v1.Usage
-	40, // 31: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
-	40, // 32: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
-	40, // 33: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
-	4,  // 34: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
-	41, // 35: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
-	3,  // 36: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
-	5,  // 37: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
-	5,  // 38: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
-	24, // 39: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
-	26, // 40: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
-	28, // 41: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
-	31, // 42: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
-	34, // 43: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
-	36, // 44: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
-	38, // 45: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
-	16, // 46: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
-	17, // 47: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
-	25, // 48: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
-	27, // 49: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
-	29, // 50: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
-	32, // 51: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
-	35, // 52: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
-	37, // 53: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
-	39, // 54: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
-	46, // [46:55] is the sub-list for method output_type
-	37, // [37:46] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	14, // 11: tokenport.v1.Message.tool_calls:type_name -> tokenport.v1.ToolCall
+	12, // 12: tokenport.v1.ContentPart.image:type_name -> tokenport.v1.Image
+	16, // 13: tokenport.v1.OutputFormat.choices:type_name -> tokenport.v1.Choices
+	19, // 14: tokenport.v1.GenerateResponse.accepted:type_name -> tokenport.v1.Accepted
+	20, // 15: tokenport.v1.GenerateResponse.echo:type_name -> tokenport.v1.Echo
+	21, // 16: tokenport.v1.GenerateResponse.choices:type_name -> tokenport.v1.Choice
+	24, // 17: tokenport.v1.GenerateResponse.usage:type_name -> tokenport.v1.Usage
+	19, // 18: tokenport.v1.GenerateStreamResponse.accepted:type_name -> tokenport.v1.Accepted
+	20, // 19: tokenport.v1.GenerateStreamResponse.echo:type_name -> tokenport.v1.Echo
+	21, // 20: tokenport.v1.GenerateStreamResponse.delta:type_name -> tokenport.v1.Choice
+	24, // 21: tokenport.v1.GenerateStreamResponse.usage:type_name -> tokenport.v1.Usage
+	23, // 22: tokenport.v1.Echo.logprobs:type_name -> tokenport.v1.TokenLogprob
+	23, // 23: tokenport.v1.Choice.logprobs:type_name -> tokenport.v1.TokenLogprob
+	2,  // 24: tokenport.v1.Choice.finish_reason:type_name -> tokenport.v1.FinishReason
+	22, // 25: tokenport.v1.Choice.tool_calls:type_name -> tokenport.v1.ToolCallPart
+	23, // 26: tokenport.v1.TokenLogprob.alternatives:type_name -> tokenport.v1.TokenLogprob
+	9,  // 27: tokenport.v1.TokenizeRequest.chat:type_name -> tokenport.v1.Chat
+	31, // 28: tokenport.v1.EmbedResponse.embeddings:type_name -> tokenport.v1.Embedding
+	24, // 29: tokenport.v1.EmbedResponse.usage:type_name -> tokenport.v1.Usage
+	34, // 30: tokenport.v1.RerankResponse.results:type_name -> tokenport.v1.RankedDocument
+	24, // 31: tokenport.v1.RerankResponse.usage:type_name -> tokenport.v1.Usage
+	41, // 32: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
+	41, // 33: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
+	41, // 34: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
+	4,  // 35: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
+	42, // 36: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
+	3,  // 37: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
+	5,  // 38: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
+	5,  // 39: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
+	25, // 40: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
+	27, // 41: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
+	29, // 42: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
+	32, // 43: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
+	35, // 44: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
+	37, // 45: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
+	39, // 46: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
+	17, // 47: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
+	18, // 48: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
+	26, // 49: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
+	28, // 50: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
+	30, // 51: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
+	33, // 52: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
+	36, // 53: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
+	38, // 54: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
+	40, // 55: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
+	47, // [47:56] is the sub-list for method output_type
+	38, // [38:47] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_tokenport_v1_inference_proto_init() }
@@ -3817,37 +3958,42 @@ func file_tokenport_v1_inference_proto_init() {
 	file_tokenport_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
 	file_tokenport_v1_inference_proto_msgTypes[6].OneofWrappers = []any{
 		(*ContentPart_Text)(nil),
+		(*ContentPart_Image)(nil),
 	}
 	file_tokenport_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
+		(*Image_Data)(nil),
+		(*Image_Url)(nil),
+	}
+	file_tokenport_v1_inference_proto_msgTypes[8].OneofWrappers = []any{
 		(*Tool_InputRegex)(nil),
 		(*Tool_InputGrammar)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
+	file_tokenport_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
 		(*OutputFormat_JsonSchema)(nil),
 		(*OutputFormat_Regex)(nil),
 		(*OutputFormat_Choices)(nil),
 		(*OutputFormat_Grammar)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[12].OneofWrappers = []any{
+	file_tokenport_v1_inference_proto_msgTypes[13].OneofWrappers = []any{
 		(*GenerateStreamResponse_Accepted)(nil),
 		(*GenerateStreamResponse_Echo)(nil),
 		(*GenerateStreamResponse_Delta)(nil),
 		(*GenerateStreamResponse_Usage)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[17].OneofWrappers = []any{}
-	file_tokenport_v1_inference_proto_msgTypes[19].OneofWrappers = []any{
+	file_tokenport_v1_inference_proto_msgTypes[18].OneofWrappers = []any{}
+	file_tokenport_v1_inference_proto_msgTypes[20].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[23].OneofWrappers = []any{}
-	file_tokenport_v1_inference_proto_msgTypes[26].OneofWrappers = []any{}
+	file_tokenport_v1_inference_proto_msgTypes[24].OneofWrappers = []any{}
+	file_tokenport_v1_inference_proto_msgTypes[27].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tokenport_v1_inference_proto_rawDesc), len(file_tokenport_v1_inference_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   38,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,6 +19,7 @@ __all__ = [
     "DeadlineExceededError",
     "Echo",
     "GenerateOptions",
+    "Image",
     "InvalidAnswerError",
     "InvalidRequestError",
     "Message",
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
         TokenportError,
         UnavailableError,
     )
-    from tokenport._options import ChatOptions, GenerateOptions, Message, Tool, ToolCall
+    from tokenport._options import ChatOptions, GenerateOptions, Image, Message, Tool, ToolCall
     from tokenport._results import Answer, Choice, Echo, Model, RankedDocument, TokenLogprob, ToolCallPart, Usage
     from tokenport._streams import AsyncStream, Stream
     from tokenport._tls import Tls

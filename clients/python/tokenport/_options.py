@@ -1,7 +1,10 @@
 """What a caller passes in. The comments in inference.proto give each option's range and default."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Required, TypedDict
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Required, Self, TypedDict
 
 
 class ToolCall(TypedDict):
@@ -12,11 +15,24 @@ class ToolCall(TypedDict):
     arguments: str
 
 
+@dataclass(frozen=True)
+class Image:
+    """A picture among a message's content: the bytes of a PNG, JPEG, WebP or GIF file, or a `url` for the server."""
+
+    data: bytes = field(default=b"", repr=False)
+    url: str = ""
+    name: str = ""  # what a refusal calls it
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> Self:
+        return cls(Path(path).read_bytes(), name=Path(path).name.encode(errors="replace").decode())
+
+
 class Message(TypedDict, total=False):
     """One turn of a conversation."""
 
     role: Required[Literal["system", "user", "assistant", "tool"]]
-    content: str | None
+    content: str | Sequence[str | Image] | None
     name: str
     tool_calls: Sequence[ToolCall]
     tool_call_id: str

@@ -8,7 +8,7 @@ from google.protobuf.message import Message as Proto
 
 from tokenport import _typed
 from tokenport._errors import InvalidRequestError
-from tokenport._options import ChatOptions, GenerateOptions, Message, Tool
+from tokenport._options import ChatOptions, GenerateOptions, Image, Message, Tool
 from tokenport.v1 import inference_pb2 as pb
 
 _P = TypeVar("_P", bound=Proto)
@@ -93,11 +93,16 @@ def _message(message: Message, field: str) -> pb.Message:
     if not isinstance(message, Mapping):
         raise _invalid(field, "give a dict with a role and content")
     content = message.get("content")
-    if not isinstance(content, str | None):
-        raise _invalid(f"{field}.content", "give a string")
+    content = [] if content is None else [content] if isinstance(content, str) else content
+    if not (isinstance(content, list | tuple) and all(isinstance(part, str | Image) for part in content)):
+        raise _invalid(f"{field}.content", "give a string, or a list of strings and tokenport.Image")
     role = _named(_ROLES, message.get("role"), f"{field}.role")
-    parts = [] if content is None else [{"text": content}]
+    parts = [{"text": part} if isinstance(part, str) else {"image": _image(part)} for part in content]
     return _build(pb.Message, f"{field}.", **{**message, "role": role, "content": parts})
+
+
+def _image(image: Image) -> dict[str, Any]:
+    return {"name": image.name, **({"url": image.url} if image.url else {"data": image.data})}
 
 
 def _tool(given: Tool | Callable[..., Any], field: str) -> pb.Tool:

@@ -113,6 +113,7 @@ class Model:
     dtype: str
     quantization: str = ""
     parent: str = ""  # of a LoRA
+    takes_images: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -171,6 +172,7 @@ def models(response: pb.ListModelsResponse) -> list[Model]:
             dtype=m.dtype,
             quantization=m.quantization,
             parent=m.parent,
+            takes_images=m.takes_images,
         )
         for m in response.models
     ]

@@ -4,7 +4,7 @@ import { create, toBinary, type DescMessage, type MessageInitShape } from "@bufb
 
 import { invalid } from "./errors.js";
 import * as pb from "./tokenport/v1/inference_pb.js";
-import type { AnswerOptions, ChatOptions, GenerateOptions, Message } from "./types.js";
+import type { AnswerOptions, ChatOptions, GenerateOptions, Image, Message } from "./types.js";
 
 type Input = MessageInitShape<typeof pb.GenerateRequestSchema>["input"];
 
@@ -81,14 +81,24 @@ function outputFormat({ jsonSchema, regex, choices, grammar, strict }: AnswerOpt
 }
 
 function message({ role, content, toolCalls, ...rest }: Message, path: string): pb.Message {
-  // Protobuf would send a list of parts, as other SDKs take them, as the text "[object Object]".
-  if (content != null && typeof content !== "string") throw invalid(`${path}.content`, "this must be a string");
+  const parts: readonly (string | Image)[] = content == null ? [] : Array.isArray(content) ? content : [content];
   return create(pb.MessageSchema, {
     ...rest,
     role: named(ROLES, role, `${path}.role`),
-    content: content == null ? [] : [{ part: { case: "text", value: content } }],
+    content: parts.map((each) => ({ part: part(each, `${path}.content`) })),
     toolCalls: toolCalls?.map((call) => ({ ...call })),
   });
+}
+
+function part(given: string | Image, path: string): pb.ContentPart["part"] {
+  if (typeof given === "string") return { case: "text", value: given };
+  const image = given?.image;
+  if (!(image instanceof Uint8Array || image instanceof URL))
+    throw invalid(path, "this must be a string, or a list of strings and { image: Uint8Array | URL }");
+  // The bytes are copied, since a resume reads them again.
+  const source: pb.Image["source"] =
+    image instanceof URL ? { case: "url", value: image.href } : { case: "data", value: new Uint8Array(image) };
+  return { case: "image", value: create(pb.ImageSchema, { source, name: given.name }) };
 }
 
 function named<K extends string, V>(table: Record<K, V>, name: K, field: string): V {

@@ -31,10 +31,10 @@ export function usage({ promptTokens, completionTokens, cachedTokens, reasoningT
 }
 
 export function model(listed: pb.Model): Model {
-  const { name, contextLength, device, dtype, quantization, parent } = listed;
+  const { name, contextLength, device, dtype, quantization, parent, takesImages } = listed;
   const state = (listed.state ? pb.ModelState[listed.state]?.toLowerCase() : undefined) as Model["state"];
   const kind = (listed.kind ? pb.ModelKind[listed.kind]?.toLowerCase() : undefined) as Model["kind"];
-  return { name, state, kind, contextLength, device, dtype, quantization, parent };
+  return { name, state, kind, contextLength, device, dtype, quantization, parent, takesImages };
 }
 
 /** A whole answer is the fold of its stream, so that a lost replica does not take the work so far with it. */

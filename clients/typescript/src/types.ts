@@ -104,12 +104,19 @@ export interface RerankOptions extends ModelOptions {
 /** One turn of a conversation. */
 export interface Message {
   role: "system" | "user" | "assistant" | "tool";
-  content?: string;
+  content?: string | readonly (string | Image)[];
   name?: string;
   toolCalls?: readonly ToolCall[];
   /** The call that a tool's turn answers. */
   toolCallId?: string;
   reasoning?: string;
+}
+
+/** A picture: the bytes of a PNG, JPEG, WebP or GIF file, or an address for the server to fetch. */
+export interface Image {
+  image: Uint8Array | URL;
+  /** What a refusal calls it. */
+  name?: string;
 }
 
 /** A function that the model may call. */
@@ -207,6 +214,7 @@ export interface Model {
   quantization: string;
   /** For a LoRA, the model that it runs on. */
   parent: string;
+  takesImages: boolean;
 }
 
 /** A document's position in the request, and its score. Higher is more relevant. */

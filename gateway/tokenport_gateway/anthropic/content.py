@@ -1,4 +1,4 @@
-"""Anthropic's content blocks, as the texts that a model reads."""
+"""Anthropic's content blocks, as the texts and images that a model reads."""
 
 import base64
 import re
@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_gateway.core.chat import Content, Part, content_parts, required, text_part
+from tokenport_gateway.core.chat import Content, Part, content_part, content_parts, required
 from tokenport_gateway.core.errors import invalid, unsupported
+from tokenport_gateway.core.images import image_at, image_in_base64
 
 # Claude Code opens its system text with this, for its vendor. It changes with each request: no prefix would be shared.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -20,6 +21,7 @@ class Source(msgspec.Struct):
     type: str | None = None
     media_type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: "str | list[ContentBlock] | None" = None
 
 
@@ -38,8 +40,11 @@ class ContentBlock(Part):
 
 
 def system_parts(system: Content) -> list[pb.ContentPart]:
-    texts = (_BILLING_LINE.sub("", part.text) for part in content_parts(system, "system"))
-    return [pb.ContentPart(text=text) for text in texts if text]
+    parts = content_parts(system, "system")
+    for part in parts:
+        if part.text:
+            part.text = _BILLING_LINE.sub("", part.text)
+    return [part for part in parts if part.text or part.HasField("image")]
 
 
 def block_parts(
@@ -57,12 +62,14 @@ def parts_of(block: ContentBlock, path: str, undescribed: dict[str, str] | None 
             name = required(block.tool_name, f"{path}.tool_name")
             definition = undescribed.pop(name, "") if undescribed else ""
             return [pb.ContentPart(text=f"You can call the tool {name}. {definition}".rstrip())]
+        case "image" if isinstance(source := block.source, Source):
+            return [image_at(source.url, path) if source.data is None else image_in_base64(source.data, path)]
         case "document":
             return _document(block, _source_parts(block.source, f"{path}.source"))
         case "search_result":
             return _document(block, block_parts(block.content, f"{path}.content"))
         case _:
-            return [text_part(block, path)]
+            return [content_part(block, path)]
 
 
 def _document(block: ContentBlock, parts: list[pb.ContentPart]) -> list[pb.ContentPart]:

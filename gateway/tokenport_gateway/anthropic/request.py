@@ -175,7 +175,9 @@ def _messages(turn: Turn, path: str, undescribed: dict[str, str]) -> Iterator[pb
 
 
 def _is_blank(turn: pb.Message) -> bool:
-    return not (turn.tool_calls or turn.reasoning or any(part.text.strip() for part in turn.content))
+    return not (
+        turn.tool_calls or turn.reasoning or any(part.text.strip() or part.HasField("image") for part in turn.content)
+    )
 
 
 def _tool(given: MessagesTool, path: str, unlisted: bool) -> pb.Tool:

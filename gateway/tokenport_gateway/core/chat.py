@@ -8,6 +8,7 @@ import msgspec
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import JsonObject, json_text
 from tokenport_gateway.core.errors import invalid, unsupported
+from tokenport_gateway.core.images import ImageUrl, image_at
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -22,30 +23,30 @@ ToolMode = Literal["auto", "none", "required"]
 TOOL_MODES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
-# At these words Claude Code drops the image and goes on. Otherwise it stays, and fails every later request.
-IMAGE_REFUSED = "Could not process image"
 
 
 class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 Content = str | list[Part] | None
 
 
-def content_parts(content: str | Sequence[Part] | None, path: str) -> list[pb.ContentPart]:
+def content_parts(content: str | Sequence[Part] | None, path: str, skippable: bool = False) -> list[pb.ContentPart]:
+    """With `skippable`, an image that is refused fails nothing: the model reads the refusal."""
     if isinstance(content, str):
         return [pb.ContentPart(text=content)]
-    return [text_part(part, f"{path}[{i}]") for i, part in enumerate(content or ())]
+    return [content_part(part, f"{path}[{i}]", skippable) for i, part in enumerate(content or ())]
 
 
-def text_part(part: Part, path: str) -> pb.ContentPart:
+def content_part(part: Part, path: str, skippable: bool = False) -> pb.ContentPart:
     if part.type in _IMAGE_TYPES:
-        raise unsupported(path, f"{IMAGE_REFUSED}: content of type {part.type!r} is not supported; only text is.")
+        return image_at(part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url, path, skippable)
     if part.type not in _TEXT_TYPES:
-        raise unsupported(path, f"content of type {part.type[:40]!r} is not supported; only text is.")
+        raise unsupported(path, f"content of type {part.type[:40]!r} is not supported; only text and images are.")
     text = part.refusal if part.type == "refusal" else part.text
     return pb.ContentPart(text=required(text, f"{path}.text"))
 

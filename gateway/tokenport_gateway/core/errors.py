@@ -1,12 +1,18 @@
 """A failed request, apart from any dialect's way of writing it."""
 
 import logging
+import re
 from collections.abc import Callable
 
 from tokenport import DeadlineExceededError, InvalidRequestError, ModelNotFoundError, TokenportError, UnavailableError
 from tokenport._load import NO_ROOM
 
 _log = logging.getLogger(__name__)
+# At these words Claude Code drops an image and goes on. Otherwise it stays, and fails every later request.
+IMAGE_REFUSED = "Could not process image"
+_REFUSED_IMAGE = re.compile(
+    rf"{IMAGE_REFUSED} (\S+): "
+)  # the model server calls an image by the name that it was given
 _OPENAI_TYPES = {429: "rate_limit_error"}
 
 
@@ -52,7 +58,8 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
             return ApiError(404, "model_not_found", str(error), "model")
         case InvalidRequestError():
             status = 413 if error.reason == "REQUEST_TOO_LARGE" else 400
-            return ApiError(status, error.reason.lower(), str(error), param(error.field) or None)
+            image = _REFUSED_IMAGE.match(str(error))
+            return ApiError(status, error.reason.lower(), str(error), image[1] if image else param(error.field) or None)
         case TokenportError(reason="OVERLOADED"):
             return ApiError(429, "overloaded", str(error))
         case TokenportError(reason="READER_STALLED"):

@@ -21,6 +21,7 @@ from tokenport_gateway.core.chat import (
     tool,
 )
 from tokenport_gateway.core.errors import unsupported
+from tokenport_gateway.core.images import image_in_base64
 
 # Paths into a protobuf chat, and what OpenAI's request calls them.
 CHAT_PARAMS = {
@@ -52,7 +53,7 @@ class Message(msgspec.Struct):
     thinking: str | None = None  # Ollama's name for it
     refusal: str | None = None
     audio: Any = None
-    images: Any = None
+    images: list[str] | None = None  # Ollama's, in base64
     function_call: Any = None
 
 
@@ -103,12 +104,14 @@ def _function(given: FunctionTool, path: str) -> Function:
 
 
 def _message(message: Message, path: str) -> pb.Message:
-    for name in ("audio", "images", "function_call"):
+    for name in ("audio", "function_call"):
         if getattr(message, name):
-            raise unsupported(f"{path}.{name}", "a message may hold only text and tool_calls.")
+            raise unsupported(f"{path}.{name}", "a message may hold only text, images and tool_calls.")
+    images = [image_in_base64(text, f"{path}.images[{i}]") for i, text in enumerate(message.images or ())]
     return pb.Message(
         role=ROLES[message.role],
-        content=content_parts(message.refusal if message.content is None else message.content, f"{path}.content"),
+        content=images
+        + content_parts(message.refusal if message.content is None else message.content, f"{path}.content"),
         name=message.name,
         tool_calls=[_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id,

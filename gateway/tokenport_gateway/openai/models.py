@@ -27,5 +27,6 @@ def _describe(model: pb.Model) -> JsonObject:
         "parent": model.parent or None,
         "max_model_len": model.context_length or None,
         "kind": pb.ModelKind.Name(model.kind).removeprefix("MODEL_KIND_").lower() if model.kind else None,
+        "takes_images": model.takes_images if model.kind else None,
         "state": pb.ModelState.Name(model.state).removeprefix("MODEL_STATE_").lower(),
     }

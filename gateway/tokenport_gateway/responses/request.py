@@ -8,10 +8,8 @@ import msgspec
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Int32, JsonObject, json_text
 from tokenport_gateway.core.chat import (
-    IMAGE_REFUSED,
     ROLES,
     Content,
-    Part,
     Role,
     ToolMode,
     arguments_text,
@@ -148,20 +146,13 @@ def _turn(item: Item, path: str) -> pb.Message:
             call = pb.ToolCall(id=item.call_id, name=name, arguments=arguments)
             return pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[call])
         case "function_call_output" | "custom_tool_call_output":
-            result = content_parts(_without_images(item.output), f"{path}.output")
+            # Codex would keep a result whose image is refused, and fail from then on.
+            result = content_parts(item.output, f"{path}.output", skippable=True)
             return pb.Message(role=pb.ROLE_TOOL, tool_call_id=item.call_id, content=result)
         case "item_reference":
             raise _stateless(path)
         case other:
             raise unsupported(path, f"an item of type {other[:40]!r} is not supported.")
-
-
-def _without_images(output: Content) -> Content:
-    """The model is told what its tool could not show it. Codex would keep a refused result, and fail from then on."""
-    if not isinstance(output, list):
-        return output
-    note = Part(text=f"{IMAGE_REFUSED}: you can read only text.")
-    return [note if part.type == "input_image" else part for part in output]
 
 
 def _stateless(param: str) -> ApiError:

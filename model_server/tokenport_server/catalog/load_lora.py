@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenport_server.backends.contract import AdapterBackend
 from tokenport_server.catalog.fingerprint import text_digest
-from tokenport_server.catalog.load_model import ModelOptions
+from tokenport_server.catalog.load_model import ModelOptions, layout_under
 from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.errors import StartupError
 from tokenport_server.files.fingerprint import short_digest
@@ -37,7 +37,8 @@ async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, pa
     digest = await parent.backend.load_adapter(str(folder))
     if trained_on and not _may_be(str(trained_on), options.engine.path):
         log.warning("%s fits %s, but was trained on %s. Check that they are the same.", name, parent.name, trained_on)
-    return replace(model, name=name, adapter=digest, fingerprint=short_digest(parent.fingerprint, digest, text))
+    fingerprint, layout = short_digest(parent.fingerprint, digest, text), layout_under(folder, parent.layout)
+    return replace(model, name=name, adapter=digest, fingerprint=fingerprint, layout=layout)
 
 
 def unload_adapter(model: ServedModel) -> None:

@@ -16,11 +16,13 @@ from tokenport_server.catalog.load_encoder import load_encoder
 from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
+from tokenport_server.files.fingerprint import short_digest
 from tokenport_server.files.gguf import GgufFile, read_gguf
 from tokenport_server.files.locating import Need, is_gguf, locate, read_settings
-from tokenport_server.files.peft_adapter import has_tokenizer, is_adapter, locate_base
+from tokenport_server.files.peft_adapter import adapter_weights_file, has_tokenizer, is_adapter, locate_base
 from tokenport_server.files.recipe import read_recipe
 from tokenport_server.files.templates import locate_templates, read_templates
+from tokenport_server.images.layouts import Layout, holds_tower, read_layout
 from tokenport_server.options import EngineOptions
 from tokenport_server.text.generation_config import end_ids, read_generation_config
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
@@ -99,7 +101,9 @@ async def _load_generator(
         known_ends = tuple(sorted(token for token in end_tokens if token < tokenizer.size))
         pieces = Markers.of(tokenizer).pieces(tokenizer)
         info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, pieces))
-        digest = await files.fingerprint(info, text)
+        takes_images = info.runner == "fused" and not (gguf or engine.random_weights)
+        layout = await asyncio.to_thread(lambda: layout_under(adapter, read_layout(folder))) if takes_images else None
+        digest = await files.fingerprint(info, short_digest(text, vars(layout)) if layout else text)
         if adapter:
             await asyncio.to_thread(warn_of_other_quantization, adapter, info.quantization)
     except BaseException:
@@ -114,7 +118,13 @@ async def _load_generator(
         end_tokens=frozenset(token for token in known_ends if token < info.vocab_size),
         defaults=defaults,
         fingerprint=digest,
+        layout=layout,
     )
+
+
+def layout_under(adapter: Path | None, layout: Layout | None) -> Layout | None:
+    """The tower runs without adapters, so one that was trained on it too takes no images."""
+    return None if layout and adapter and holds_tower([adapter_weights_file(adapter)]) else layout
 
 
 def _choose_backend(

@@ -5,6 +5,8 @@ An answer takes one row, and always gets it. Prompts take the rest, shortest fir
 A step full of a long prompt takes as long as dozens of steps without it, and every answer waits for it. So long prompts
 are read in small slices while any answer is young. A short answer then ends soon, and a long one holds no prompt back
 for more than its first tokens.
+
+No chunk ends inside an image whose tokens see each other both ways. A step has spare rows to finish one such span.
 """
 
 from collections.abc import Mapping
@@ -42,7 +44,7 @@ def gets_rows(needed: int, scored: bool, running: Mapping[Sequence, Job], begun:
     return min(rows, scored_rows) > 0
 
 
-def share_rows(running: Mapping[Sequence, Job], begun: Begun, rows: int) -> list[Chunk]:
+def share_rows(running: Mapping[Sequence, Job], begun: Begun, rows: int, spare_rows: int = 0) -> list[Chunk]:
     """`running` is oldest first, and has no more sequences than there are rows."""
     answers, prompts = [], []
     for sequence, job in running.items():
@@ -51,7 +53,10 @@ def share_rows(running: Mapping[Sequence, Job], begun: Begun, rows: int) -> list
             prompts.append((sequence, start, job))
         elif start < length or sequence.made + 1 < sequence.request.max_tokens:  # else its last token is being drawn
             answers.append(Chunk(sequence, start, start + 1, 1))
-    return answers + _read_prompts(prompts, answers, rows) if prompts else answers
+    if not prompts:
+        return answers
+    chunks = _read_prompts(prompts, answers, rows)
+    return answers + (_with_whole_spans(chunks, running, spare_rows) if spare_rows else chunks)
 
 
 def _read_prompts(prompts: list[tuple[Sequence, int, Job]], answers: list[Chunk], step_rows: int) -> list[Chunk]:
@@ -77,6 +82,20 @@ def _read_prompts(prompts: list[tuple[Sequence, int, Job]], answers: list[Chunk]
             scored_rows -= chunk.logit_rows if _is_scoring(sequence, job) else 0
             allowance -= (chunk.end - start) * _row_cost(start) if sequence in long else 0
     return sorted(chunks, key=lambda chunk: chunk.sequence.id)
+
+
+def _with_whole_spans(chunks: list[Chunk], running: Mapping[Sequence, Job], spare_rows: int) -> list[Chunk]:
+    """The oldest come first, so each prompt gets the spare rows in the end."""
+    whole = []
+    for chunk in chunks:
+        sequence, start = chunk.sequence, chunk.start
+        if span := sequence.span_around(chunk.end):
+            end = span[1] if span[1] - chunk.end <= spare_rows else span[0]
+            spare_rows -= max(end - chunk.end, 0)
+            chunk = _chunk(sequence, running[sequence], start, end - start, end)
+        if chunk.end > start:
+            whole.append(chunk)
+    return whole
 
 
 def _row_cost(position: int) -> float:

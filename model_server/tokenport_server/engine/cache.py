@@ -18,7 +18,9 @@ from tokenport_server.engine.step import Chunk
 
 Entry = tuple[Kind, bytes]  # a block or a snapshot, by its digest
 
-_STRIDE = 1024  # the longest chunk for which a sequence is sure of window blocks; a longer one takes what is free
+# The longest chunk for which a sequence is sure of window blocks; a longer one takes what is free. It holds the longest
+# image that cannot be cut, which is Gemma 4's.
+_STRIDE = 1120
 _WINDOW_MARGIN = 1024  # window blocks are kept for a prompt that parts up to this many tokens before a landmark
 _GUESSES = (128, 1024, 8192)  # landmarks before the end of a prompt in which no message ends
 
@@ -199,7 +201,8 @@ class Cache:
     def _cut_to_fit(self, chunk: Chunk, spare: int) -> None:
         _extend(chunk.sequence.window_blocks, self.pools[Kind.WINDOW], chunk.end, spare)
         self._measure(chunk.sequence)
-        cut = max(chunk.end - chunk.sequence.room, 0)
+        end = min(chunk.end, chunk.sequence.room)
+        cut = chunk.end - (span[0] if (span := chunk.sequence.span_around(end)) else end)
         chunk.end, chunk.logit_rows = chunk.end - cut, max(chunk.logit_rows - cut, 0)
 
     def _pass_blocks(self, sequence: Sequence, filled: range) -> None:

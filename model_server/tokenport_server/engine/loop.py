@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 from tokenport_server.engine.blocks import Kind
 from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.drafts import Drafter
+from tokenport_server.engine.images import ImageQueue, Tower
 from tokenport_server.engine.jobs import Events, Jobs
 from tokenport_server.engine.messages import EngineStats, TokenRequest
 from tokenport_server.engine.scheduler import Limits, Scheduler
@@ -19,11 +20,17 @@ class Engine:
     """For one thread. It drafts, and overlaps steps, where its runner can."""
 
     def __init__(
-        self, runner: Runner, limits: Limits, grammars: Grammars | None = None, tiers: LowerTiers | None = None
+        self,
+        runner: Runner,
+        limits: Limits,
+        grammars: Grammars | None = None,
+        tiers: LowerTiers | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self._grammars = grammars or Grammars((), ())
         self._compiling: dict[int, tuple[TokenRequest, Future[LLMatcher]]] = {}
-        self.scheduler = Scheduler(limits, runner.release, tiers)
+        self.images = ImageQueue(tower) if tower else None
+        self.scheduler = Scheduler(limits, runner.release, tiers, self.images)
         self._jobs = Jobs(self.scheduler)
         drafter = Drafter(runner.step_costs[: limits.rows] if isinstance(runner, DraftingRunner) else ())
         stepping = Overlapped if isinstance(runner, OverlappingRunner) else LockStep
@@ -32,7 +39,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         tiers = self.scheduler.tiers
-        return bool(self._jobs.open or self._jobs.events or self._compiling or (tiers and tiers.busy))
+        in_background = self._compiling or (tiers and tiers.busy) or (self.images and self.images.busy)
+        return bool(self._jobs.open or self._jobs.events or in_background)
 
     def stats(self) -> EngineStats:
         scheduler, stepping = self.scheduler, self._stepping
@@ -77,6 +85,8 @@ class Engine:
         """Where steps overlap, the events are those of the step before, and the device is at work on this one."""
         if self._compiling:
             self._begin_compiled()
+        if self.images:
+            self._follow_images(self.images)
         self._stepping.step()
         events, self._jobs.events = self._jobs.events, []
         return events
@@ -88,6 +98,14 @@ class Engine:
             for token in made:
                 constraint.accept(token)
         self._jobs.begin(request_id, request, constraints)
+
+    def _follow_images(self, images: ImageQueue) -> None:
+        scheduler = self.scheduler
+        for sequence, failure in images.work(scheduler.waiting, idle=scheduler.only_encodes).items():
+            if sequence in scheduler.waiting:  # else another choice of its request has failed
+                scheduler.end_encoding(sequence)
+                if failure:
+                    self._jobs.fail(scheduler.waiting[sequence], failure)
 
     def _begin_compiled(self) -> None:
         """With nothing else to do, wait a moment for the next grammar: not long, since commands may come."""

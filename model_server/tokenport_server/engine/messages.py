@@ -43,10 +43,20 @@ class ThoughtBudget(Struct, frozen=True, kw_only=True):
     closing_tokens: list[int]
 
 
+class PromptImage(Struct, frozen=True, kw_only=True):
+    digest: bytes  # of its file and its tenant
+    data: bytes  # the file, which decodes
+    runs: tuple[tuple[int, int], ...]  # where the tokens start and end whose embeddings the tower makes; not at the end
+    filler: int = 0  # the token that those stand for, wherever the model reads more of a token than its embedding
+    both_ways: bool = False  # a run's tokens see each other, so a chunk cannot end inside one
+    columns: int = 0  # if not 0, its one run is a grid so wide, on which the rope's positions lie
+
+
 class TokenRequest(Struct, frozen=True, kw_only=True, tag=True):
     """A validated request: the prompt is not empty, and fits the context with `max_tokens` more."""
 
     prompt: list[int]
+    images: tuple[PromptImage, ...] = ()  # in the order of their tokens
     max_tokens: int  # 0 only reads the prompt
     sampling: Sampling = Sampling()
     # The tokens that each choice has so far, by its index: none, unless it goes on from another replica.

@@ -16,6 +16,7 @@ from operator import attrgetter
 
 from tokenport_server.engine.budget import Begun, gets_rows, share_rows
 from tokenport_server.engine.cache import Cache, Hit
+from tokenport_server.engine.images import ImageQueue
 from tokenport_server.engine.sequence import Job, Sequence
 from tokenport_server.engine.step import Chunk
 from tokenport_server.engine.tiers import LowerTiers, Tiers
@@ -34,6 +35,7 @@ class Limits:
     window: int = 0  # of the layers that have `window_blocks`
     window_blocks: int = 0
     states: int = 0  # slots, counting slot 0
+    spare_rows: int = 0  # that a step may have beyond `rows`, for an image that cannot be cut
 
 
 def _tenant(sequence: Sequence) -> bytes:
@@ -46,11 +48,22 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, on_release: Callable[[Sequence], None], lower: LowerTiers | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        on_release: Callable[[Sequence], None],
+        lower: LowerTiers | None = None,
+        images: ImageQueue | None = None,
+    ) -> None:
         self.limits = limits
-        self._on_release = on_release
+        self._on_release, self._images = on_release, images
         self.cache = Cache(
-            limits.blocks, limits.window, limits.window_blocks, limits.states, limits.rows, limits.prefix_caching
+            limits.blocks,
+            limits.window,
+            limits.window_blocks,
+            limits.states,
+            limits.rows + limits.spare_rows,
+            limits.prefix_caching,
         )
         self.tiers = Tiers(self.cache, lower) if lower and limits.prefix_caching else None
         self._most_running = min(limits.sequences, limits.rows, self.cache.most_sequences)
@@ -61,6 +74,7 @@ class Scheduler:
         self._places: Counter[bytes] = Counter()
         self._guests: set[Sequence] = set()  # running ones that passed the first in line
         self._fetching: set[Sequence] = set()  # waiting ones that have left their line while the lower tiers are read
+        self._encoding: set[Sequence] = set()  # and those that have left it while their images are encoded
         self.preemptions = 0
         self.hit_tokens: Counter[str] = Counter()  # by tier
 
@@ -68,12 +82,22 @@ class Scheduler:
         self.waiting[sequence] = job
         insort(self._lines.setdefault(_tenant(sequence), []), sequence, key=_rank)
 
+    @property
+    def only_encodes(self) -> bool:
+        """Whether there is nothing to do until the tower has made some embeddings."""
+        return not self.running and len(self.waiting) == len(self._encoding)
+
+    def end_encoding(self, sequence: Sequence) -> None:
+        self._encoding.remove(sequence)
+        self.enqueue(sequence, self.waiting[sequence])
+
     def remove(self, sequence: Sequence) -> None:
         tenant = _tenant(sequence)
         if self.waiting.pop(sequence, None):
-            if sequence not in self._fetching:
+            if sequence not in self._fetching and sequence not in self._encoding:
                 self._leave_line(sequence)
             self._fetching.discard(sequence)
+            self._encoding.discard(sequence)
             if self.tiers:
                 self.tiers.end_fetch(sequence)
         elif self.running.pop(sequence, None):
@@ -108,7 +132,7 @@ class Scheduler:
             return []
         if not (self._make_room(begun) and self._admit(begun)):
             return []
-        chunks = share_rows(self.running, begun, self.limits.rows)
+        chunks = share_rows(self.running, begun, self.limits.rows, self.limits.spare_rows)
         if not self.cache.prepare(chunks, self.running, overlaps=bool(begun)):
             return []
         if self.tiers:
@@ -148,6 +172,8 @@ class Scheduler:
                 sequence, in_the_way = short, self._room_for(short, begun, started, in_turn=False)
             if in_the_way is None:
                 break
+            if in_the_way and not self.tiers and self._awaits_images(sequence):  # nobody gives way to it in vain
+                continue
             if in_the_way and begun:
                 return False
             while in_the_way and not self._fits(sequence, self._hit(sequence)):
@@ -156,10 +182,19 @@ class Scheduler:
             if self.tiers and self.tiers.fetch(sequence, hit, self._reusable(sequence)):
                 self._leave_line(sequence)
                 self._fetching.add(sequence)
-            else:
+            elif not self._awaits_images(sequence):
                 self._start(sequence, hit, as_guest=sequence is not first)
                 started.add(sequence)
         return True
+
+    def _awaits_images(self, sequence: Sequence) -> bool:
+        """If so, it leaves its line, and holds nothing that others could use."""
+        if not (self._images and sequence.request.images):
+            return False
+        if awaits := self._images.holds_back(sequence, self._hit(sequence).tokens):
+            self._leave_line(sequence)
+            self._encoding.add(sequence)
+        return awaits
 
     def _next(self) -> Sequence:
         """The first in line of the tenant with the fewest places; among equals, of the one that has waited longest."""
@@ -171,7 +206,7 @@ class Scheduler:
         has_surplus = bool(self._surplus())
         if not has_surplus and len(self.running) >= self._most_running:
             return None
-        served = {*self.running.values(), *(self.waiting[sequence] for sequence in self._fetching)}
+        served = {*self.running.values(), *(self.waiting[sequence] for sequence in self._fetching | self._encoding)}
         unserved = (sequence for sequence, job in self.waiting.items() if job not in served)
         short = min(unserved, key=lambda sequence: len(sequence.tokens), default=None)
         if short is None or (has_surplus and self.waiting[first] in served):

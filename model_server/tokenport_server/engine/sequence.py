@@ -4,6 +4,7 @@ from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.constraint import Constraint
@@ -30,19 +31,29 @@ class Sequence:
     latest_snapshot: int = 0  # the length at its last snapshot that is not at a landmark
     digests: list[bytes] = field(default_factory=list)  # of its first full blocks
     constraint: Constraint | None = None  # it has accepted all that was made
+    embeddings: dict[bytes, Any] = field(default_factory=dict)  # of its images, by digest, as far as it has needed them
 
     @property
     def made(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     def digest(self, index: int) -> bytes:
-        """Names a full block by its tokens, all the tokens before it, and the request's adapter and salt."""
+        """Names a full block by its tokens and images, all those before it, and the request's adapter and salt."""
         digests, request = self.digests, self.request
         while len(digests) <= index:
             start = len(digests) * BLOCK_SIZE
             last = digests[-1] if digests else sha256(f"salt{request.adapter}:".encode() + request.cache_salt).digest()
-            digests.append(sha256(b"next" + last + array("i", self.tokens[start : start + BLOCK_SIZE])).digest())
+            digest = sha256(b"next" + last + array("i", self.tokens[start : start + BLOCK_SIZE]))
+            for image in request.images:
+                if start <= image.runs[0][0] < start + BLOCK_SIZE:
+                    digest.update(image.digest + repr(image.runs).encode())
+            digests.append(digest.digest())
         return digests[index]
+
+    def span_around(self, end: int) -> tuple[int, int] | None:
+        """The tokens that see each other both ways, if a chunk that ends here would part them."""
+        runs = (run for image in self.request.images if image.both_ways for run in image.runs)
+        return next((run for run in runs if run[0] < end < run[1]), None)
 
 
 @dataclass(slots=True, eq=False)

@@ -25,7 +25,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = (
     *("generation_config.json", "*token*", "tekken.json", "vocab.*", "merges.txt", "*.model"),
-    *("chat_template.*", "processor_config.json"),
+    *("chat_template.*", "processor_config.json", "preprocessor_config.json"),
 )
 # Where transformers looks for weights, in its order. An index lists shards, which may have any names.
 _ENTRY_FILES = (

@@ -22,6 +22,17 @@ class Feed:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageRows:
+    """The rows whose embeddings a vision tower has made."""
+
+    rows: Ints
+    # [1 + features, len(rows), hidden]. The first takes the scaled embedding's place, and the others are added to the
+    # stream after the first layers, one after each.
+    embeddings: NDArray[np.float32]
+    last_seen: Ints | None = None  # [all rows] the last position that each sees, in attention that looks both ways
+
+
+@dataclass(frozen=True, slots=True)
 class PackedBatch:
     """Host arrays. Each sequence has one run of rows: the last tokens of its first `lengths[i]`.
 
@@ -42,3 +53,5 @@ class PackedBatch:
     # For a model with recurrent state. Slot 0 is all zeros, and no slot that a step writes is read in that step.
     state_reads: Ints | None = None  # [sequences] the slot with the state before each one's first row
     state_writes: Ints | None = None  # [rows] the slot for the state after each row, or 0 if that is not kept
+    images: ImageRows | None = None
+    rope_positions: Ints | None = None  # [3, rows], where they are not `positions`; only an image's rows have three

@@ -2,11 +2,14 @@
 
 import secrets
 import uuid
+from itertools import groupby
+from typing import cast
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.rpc import formats
-from tokenport_server.text.request import Chat, Message, Prompt, Request, Role
+from tokenport_server.rpc.images import Images
+from tokenport_server.text.request import IMAGE_MARK, Chat, Image, Message, Prompt, Request, Role, image_mark
 from tokenport_server.text.resume import Made, Resume
 from tokenport_server.text.settings import RULES, Range
 
@@ -22,7 +25,7 @@ _ROLES: dict[int, Role] = {
 }
 
 
-def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
+def read_generate(request: pb.GenerateRequest, tenant: bytes, images: Images | None = None) -> Request:
     settings = {name: getattr(request, name) for name in RULES if request.HasField(name)}
     for name, value in settings.items():
         RULES[name].check(name, value)
@@ -41,7 +44,7 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
         )
     return Request(
         id=request.request_id or uuid.uuid4().hex,
-        prompt=_read_prompt(request),
+        prompt=_read_prompt(request, images),
         seed=request.seed if request.HasField("seed") else secrets.randbits(53),  # survives JSON's doubles
         tenant=tenant,
         cache_salt=request.cache_salt,
@@ -64,9 +67,9 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes) -> Request:
     )
 
 
-def read_text(request: pb.GenerateRequest | pb.TokenizeRequest) -> str | Chat:
+def read_text(request: pb.GenerateRequest | pb.TokenizeRequest, images: Images | None = None) -> str | Chat:
     if request.HasField("chat"):
-        return _read_chat(request.chat)
+        return _read_chat(request.chat, images or {})
     if request.HasField("prompt"):
         return request.prompt
     raise RequestError("The request has neither a prompt nor a chat.", "prompt")
@@ -84,22 +87,40 @@ def _read_resume(resume: pb.Resume, n: int) -> Resume:
     return Resume(fingerprint=resume.fingerprint, prompt=prompt, choices=choices, echoed=resume.echoed)
 
 
-def _read_prompt(request: pb.GenerateRequest) -> Prompt:
-    return list(request.token_ids.ids) if request.HasField("token_ids") else read_text(request)
+def _read_prompt(request: pb.GenerateRequest, images: Images | None) -> Prompt:
+    return list(request.token_ids.ids) if request.HasField("token_ids") else read_text(request, images)
 
 
-def _read_chat(chat: pb.Chat) -> Chat:
+def _read_chat(chat: pb.Chat, images: Images) -> Chat:
     if not chat.messages:
         raise RequestError("A chat needs at least one message.", "chat.messages")
-    messages = tuple(_read_message(message, f"chat.messages[{at}].") for at, message in enumerate(chat.messages))
-    return Chat(messages, chat.continue_final_message, formats.read_tools(chat), formats.read_variables(chat))
+    taken = {path: image for path, image in images.items() if isinstance(image, Image)}
+    texts = {path: image for path, image in images.items() if isinstance(image, str)}
+    texts |= {path: image_mark(number) for number, path in enumerate(taken)}
+    messages = tuple(_read_message(turn, f"chat.messages[{at}].", texts) for at, turn in enumerate(chat.messages))
+    offer, variables = formats.read_tools(chat), formats.read_variables(chat)
+    return Chat(messages, chat.continue_final_message, offer, variables, tuple(taken.values()))
 
 
-def _read_message(message: pb.Message, path: str) -> Message:
+def _read_message(message: pb.Message, path: str, images: dict[str, str]) -> Message:
+    """`images` has the text that stands for each, by its path."""
     if message.role not in _ROLES:
         raise RequestError(f"{path}role must be one of {', '.join(_ROLES.values())}.", f"{path}role")
-    if not all(part.HasField("text") for part in message.content):
-        raise RequestError(f"{path}content has a part that is not text.", f"{path}content", Reason.UNSUPPORTED)
-    text = "\n".join(part.text for part in message.content)
+    texts = [
+        part.text if part.HasField("text") else images.get(f"{path}content[{index}]")
+        for index, part in enumerate(message.content)
+    ]
+    if None in texts:
+        problem = "has a part that is neither text nor an image"
+        raise RequestError(f"{path}content {problem}.", f"{path}content", Reason.UNSUPPORTED)
+    text = _joined(cast(list[str], texts))
     calls = formats.read_calls(message, path)
     return Message(_ROLES[message.role], text, message.name, message.reasoning, calls, message.tool_call_id)
+
+
+def _joined(texts: list[str]) -> str:
+    """Line breaks go between texts. What goes around an image is its family's business."""
+    if len(texts) == 1:
+        return texts[0]
+    runs = groupby(texts, lambda text: bool(IMAGE_MARK.fullmatch(text)))
+    return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)

@@ -76,6 +76,7 @@ def describe(model: ServedModel) -> pb.Model:
         quantization=model.info.quantization,
         runner=model.info.runner,
         tool_format=model.template.format.name if kind == "generation" else "",
+        takes_images=model.layout is not None,
         fingerprint=model.fingerprint,
         created=model.created,
         tokenizer=pb.TokenizerInfo(

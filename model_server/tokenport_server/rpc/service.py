@@ -13,6 +13,7 @@ from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.access import check_admin, tenant_of
 from tokenport_server.rpc.admission import Admission, Place
+from tokenport_server.rpc.images import ImageReader, Images, Parts, image_parts
 from tokenport_server.rpc.offload import compute, compute_echo
 from tokenport_server.rpc.request_log import Write
 from tokenport_server.rpc.sizes import check_sizes
@@ -40,6 +41,7 @@ class InferenceService:
         self._limits = limits
         self._admission = admission
         self._keys = keys
+        self._images = ImageReader(limits)
 
     @reports_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -54,19 +56,19 @@ class InferenceService:
     @reports_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         special = requests.read_add_special_tokens(request)
-        async with self._using("Tokenize", request, context) as (model, _, _):
-            ids = await compute(request, lambda: model.tokenize(requests.read_text(request), special))
+        async with self._using("Tokenize", request, context) as (model, _, _, images):
+            ids = await compute(request, lambda: model.tokenize(requests.read_text(request, images), special))
         return pb.TokenizeResponse(token_ids=ids)
 
     @reports_errors
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._using("Detokenize", request, context) as (model, _, _):
+        async with self._using("Detokenize", request, context) as (model, *_):
             text = await compute(request, lambda: model.detokenize(list(request.token_ids)))
         return pb.DetokenizeResponse(text=text)
 
     @reports_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        async with self._using("Embed", request, context) as (model, call, place):
+        async with self._using("Embed", request, context) as (model, call, place, _):
             response = await encoding.embed(model, request, place.tenant)
             call.usage.prompt_tokens = response.usage.prompt_tokens
             if call.record:  # without the vectors, which would swamp a log
@@ -75,7 +77,7 @@ class InferenceService:
 
     @reports_errors
     async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        async with self._using("Rerank", request, context) as (model, call, place):
+        async with self._using("Rerank", request, context) as (model, call, place, _):
             response = await encoding.rerank(model, request, place.tenant)
             call.usage.prompt_tokens = response.usage.prompt_tokens
             if call.record:
@@ -105,8 +107,8 @@ class InferenceService:
     async def _generate(
         self, name: str, request: pb.GenerateRequest, context: Context, writer: AbstractAsyncContextManager[Write]
     ) -> None:
-        async with self._using(name, request, context) as (model, call, place), writer as write:
-            job = await compute(request, lambda: prepared(model, requests.read_generate(request, place.tenant)))
+        async with self._using(name, request, context) as (model, call, place, images), writer as write:
+            job = await compute(request, lambda: prepared(model, requests.read_generate(request, place.tenant, images)))
             job = await tried(model, job)
             call.request_id = job.request.id
             if call.record:
@@ -122,12 +124,18 @@ class InferenceService:
                         await write(await compute_echo(event, spell) if isinstance(event, Echo) else spell())
 
     @asynccontextmanager
-    async def _using(self, name: str, request: Any, context: Context) -> AsyncIterator[tuple[ServedModel, Call, Place]]:
-        """Hold a place in the queue and the model that a request names, and watch the call."""
+    async def _using(
+        self, name: str, request: Any, context: Context
+    ) -> AsyncIterator[tuple[ServedModel, Call, Place, Images]]:
+        """Hold a place in the queue and the model that a request names, read its images, and watch the call."""
         tenant = tenant_of(self._keys, context, getattr(request, "tenant", ""))
         resumed = isinstance(request, pb.GenerateRequest) and request.HasField("resume")
         with self._watch.call(name, request, context) as call, self._admission.place(tenant, resumed) as place:
-            await compute(request, lambda: check_sizes(request, self._limits))
+            parts = await compute(request, lambda: self._look_over(request))
             async with self._catalog.use(request.model) as model:
                 call.model = model.name
-                yield model, call, place
+                yield model, call, place, await self._images.read(parts, model, tenant) if parts else {}
+
+    def _look_over(self, request: Any) -> Parts:
+        check_sizes(request, self._limits)
+        return image_parts(request)

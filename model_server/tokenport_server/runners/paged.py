@@ -12,6 +12,7 @@ from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Outcome
 from tokenport_server.kernels.batch import Feed, Ints, PackedBatch
+from tokenport_server.runners.image_rows import with_images
 from tokenport_server.runners.sampler import Draws, Sampler, select_rows
 
 
@@ -96,7 +97,9 @@ class PagedRunner:
         """Nothing to do: a sequence's state is in its blocks and slots, which the scheduler owns."""
 
     def _pack(self, chunks: list[Chunk]) -> PackedBatch:
-        return pack(chunks, [self._adapter_slots[chunk.sequence.request.adapter] for chunk in chunks])
+        requests = [chunk.sequence.request for chunk in chunks]
+        batch = pack(chunks, [self._adapter_slots[request.adapter] for request in requests])
+        return with_images(batch, chunks) if any(request.images for request in requests) else batch
 
     def _set_drafts_aside(self) -> None:
         others: list[int] = []

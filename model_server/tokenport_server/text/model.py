@@ -9,9 +9,11 @@ from typing import Any
 from tokenport_server.backends.contract import Backend, TokenStream
 from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.errors import Reason, RequestError
+from tokenport_server.images.layouts import Layout
 from tokenport_server.options import EngineInfo
 from tokenport_server.text.answer import Answer, AnswerEvent, Delta
 from tokenport_server.text.formats.shape import Shape
+from tokenport_server.text.images import ImageWriter
 from tokenport_server.text.infill import Infill
 from tokenport_server.text.lark import Grammar
 from tokenport_server.text.request import Chat, Prompt, Request
@@ -85,6 +87,7 @@ class ServedModel:
     defaults: Mapping[str, Any]  # from `generation_defaults`
     fingerprint: str
     adapter: str = ""  # the digest of its LoRA, where it shares its backend with a parent
+    layout: Layout | None = None  # of images, if it takes them
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property
@@ -108,8 +111,10 @@ class ServedModel:
         """Tokenize the prompt, fill in the defaults, and refuse what this model cannot take."""
         _check_ids(request.stop_token_ids, self.vocab_size, "stop_token_ids")
         _check_ids(request.logit_bias, self.vocab_size, "logit_bias")
-        resume = request.resume
-        prompt = self._resumed_prompt(resume) if resume else self._prompt_ids(request)
+        resume, images = request.resume, self._image_writer(request.prompt)
+        # A resumed chat is rendered again only to learn the order of its images.
+        prompt = self._prompt_ids(request, images) if images or not resume else []
+        prompt = self._resumed_prompt(resume) if resume else prompt
 
         request = with_defaults(request, self.defaults, len(prompt), self.info.context_length)
         settings: dict[str, Any] = dict(request.settings)
@@ -127,6 +132,7 @@ class ServedModel:
             raise RequestError("Every token is a stop token, so min_tokens cannot be reached.", "stop_token_ids")
         tokens = TokenRequest(
             prompt=prompt,
+            images=images.locate(prompt, "resume.prompt_token_ids" if resume else "chat.messages") if images else (),
             max_tokens=max_tokens,
             min_tokens=request.min_tokens,
             sampling=Sampling(seed=request.seed, logit_bias=request.logit_bias, **settings),
@@ -163,17 +169,25 @@ class ServedModel:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> list[int]:
         """By default a text gets BOS, and a chat has only what its template writes."""
-        limit = max(MOST_CHARACTERS, self.info.context_length * self.tokenizer.longest_piece)
-        if (size := _characters(prompt) + _optional_characters(prompt)) > limit:
-            raise RequestError(f"The text has {size:,} characters; the limit is {limit:,}.", _field(prompt))
-        ids = self.template.encode(prompt) if isinstance(prompt, Chat) else self.tokenizer.encode(prompt)
-        if add_special_tokens is None:
-            add_special_tokens = isinstance(prompt, str)
-        return self.tokenizer.with_bos(ids) if add_special_tokens else ids
+        return self._tokenize(prompt, add_special_tokens, self._image_writer(prompt))
 
     def detokenize(self, ids: list[int]) -> str:
         _check_ids(ids, self.tokenizer.size, "token_ids")
         return self.tokenizer.decode(ids)
+
+    def _image_writer(self, prompt: Prompt) -> ImageWriter | None:
+        if self.layout and isinstance(prompt, Chat) and prompt.images:
+            return ImageWriter(self.layout, self.tokenizer, prompt.images)
+        return None
+
+    def _tokenize(self, prompt: str | Chat, add_special_tokens: bool | None, images: ImageWriter | None) -> list[int]:
+        limit = max(MOST_CHARACTERS, self.info.context_length * self.tokenizer.longest_piece)
+        if (size := _characters(prompt) + _optional_characters(prompt)) > limit:
+            raise RequestError(f"The text has {size:,} characters; the limit is {limit:,}.", _field(prompt))
+        ids = self.template.encode(prompt, images) if isinstance(prompt, Chat) else self.tokenizer.encode(prompt)
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)
+        return self.tokenizer.with_bos(ids) if add_special_tokens else ids
 
     def _shape(self, request: Request, prompt: list[int]) -> Shape:
         if isinstance(request.prompt, Chat):
@@ -190,7 +204,7 @@ class ServedModel:
             _check_ids(made.tokens, self.vocab_size, f"resume.choices[{index}]")
         return resume.prompt
 
-    def _prompt_ids(self, request: Request) -> list[int]:
+    def _prompt_ids(self, request: Request, images: ImageWriter | None) -> list[int]:
         prompt, context = request.prompt, self.info.context_length
         if isinstance(prompt, list):
             ids = prompt
@@ -201,7 +215,7 @@ class ServedModel:
                 raise RequestError("suffix needs a model with fill-in-the-middle tokens.", "suffix", Reason.UNSUPPORTED)
             ids = self._infill.encode(prompt, request.suffix, with_bos=request.add_special_tokens is not False)
         else:
-            ids = self.tokenize(prompt, request.add_special_tokens)
+            ids = self._tokenize(prompt, request.add_special_tokens, images)
         if len(ids) > context:
             raise _too_long(f"The prompt has {len(ids):,} tokens; this model takes {context:,}.", prompt)
         if len(ids) == context and not request.echo:

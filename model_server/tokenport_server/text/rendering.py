@@ -16,7 +16,7 @@ from tokenport_server.errors import StartupError
 from tokenport_server.files.templates import Source
 from tokenport_server.text.formats.description import Call, to_json
 from tokenport_server.text.formats.history import Habits
-from tokenport_server.text.request import Message
+from tokenport_server.text.request import IMAGE_MARK, Message
 from tokenport_server.text.tokenizer import Tokenizer
 from tokenport_server.text.tools.offer import Tool
 
@@ -74,12 +74,15 @@ class Renderer:
 
     def _turn(self, message: Message, habits: Habits) -> dict[str, Any]:
         parts = [{"type": "text", "text": message.text}]
+        if has_images := habits.image_parts and message.role == "user" and IMAGE_MARK.search(message.text):
+            pieces = enumerate(IMAGE_MARK.split(message.text))
+            parts = [{"type": "image"} if at % 2 else {"type": "text", "text": text} for at, text in pieces if text]
         if as_part := habits.thought_as_part and message.reasoning:
             parts.insert(0, {"type": "thinking", "thinking": message.reasoning})
         text = None if habits.no_empty_text and message.calls and not message.text else message.text
         return {  # transformers leaves out the keys whose value is None, and adds the thought's other usual names
             "role": message.role,
-            "content": parts if self._in_parts or as_part else text,
+            "content": parts if self._in_parts or as_part or has_images else text,
             "name": message.name or None,
             "reasoning": message.reasoning or ("" if habits.empty_thought and message.role == "assistant" else None),
             "tool_calls": [_call(call, habits) for call in message.calls] or None,
@@ -125,9 +128,19 @@ class Guard:
     def tool(self, tool: Tool) -> Tool:
         return replace(tool, definition=self.value(tool.definition))
 
-    def encode(self, text: str) -> list[int]:
+    @property
+    def mark(self) -> str:
+        """What comes before a control token that is only text."""
+        return self._start
+
+    def unescaped(self, text: str) -> str:
         for start, end in self._escapes:  # a template that prints a list or an object may have escaped the marks
             if start in text:
                 escaped = f"{re.escape(start)}({self._controls.pattern}){re.escape(end)}"
                 text = re.sub(escaped, lambda match: self._start + match[1] + self._end, text)
-        return self._pretrained(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
+        return text
+
+    def encode(self, text: str) -> list[int]:
+        return self._pretrained(self.unescaped(text), add_special_tokens=False, sanitize_control_tokens=True)[
+            "input_ids"
+        ]

@@ -1,15 +1,32 @@
 """A request for an answer, whatever protocol it came by."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenport_server.images.layouts import Grid
 from tokenport_server.text.formats.description import Call
 from tokenport_server.text.grammar import OutputFormat
 from tokenport_server.text.resume import Resume
 from tokenport_server.text.tools.offer import Offer
 
 Role = Literal["system", "user", "assistant", "tool"]
+# Where an image stands in a message's text, with its number in the chat. No caller's text has half of a surrogate pair.
+IMAGE_MARK = re.compile("\ud801([0-9]+)\ud802")
+
+
+def image_mark(number: int) -> str:
+    return f"\ud801{number}\ud802"
+
+
+@dataclass(frozen=True)
+class Image:
+    """A file that decodes, and that the request's model can take."""
+
+    data: bytes
+    digest: bytes
+    grid: Grid
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class Chat:
     continue_final_message: bool = False
     offer: Offer | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    images: tuple[Image, ...] = ()
 
 
 Prompt = str | Chat | list[int]

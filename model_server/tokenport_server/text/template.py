@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
-from tokenport_server.errors import RequestError, StartupError
+from tokenport_server.errors import IMAGE_REFUSED, RequestError, StartupError
 from tokenport_server.text.formats import response_template
 from tokenport_server.text.formats.description import markup_of
 from tokenport_server.text.formats.history import (
@@ -22,9 +22,10 @@ from tokenport_server.text.formats.learn import learn
 from tokenport_server.text.formats.learn_calls import probe_offer
 from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.grammar import OutputFormat
+from tokenport_server.text.images import ImageWriter
 from tokenport_server.text.markers import Markers
 from tokenport_server.text.rendering import Guard, Renderer
-from tokenport_server.text.request import Chat, Message
+from tokenport_server.text.request import Chat, Message, image_mark
 from tokenport_server.text.tokenizer import Tokenizer
 from tokenport_server.text.tools.offer import Tool
 
@@ -70,13 +71,13 @@ class ChatTemplate:
         options = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         self._reserved = {*options, "self", "messages", "conversations"}
 
-    def encode(self, chat: Chat) -> list[int]:
+    def encode(self, chat: Chat, images: ImageWriter | None = None) -> list[int]:
         """Control tokens that the template writes count as such; those in the messages stay text."""
         if taken := self._reserved & chat.variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)!r}.", "chat.chat_template_kwargs")
         thought = self._prefilled_thought(chat)
         text = self._render(
-            replace(chat, messages=chat.messages[:-1], continue_final_message=False) if thought else chat
+            replace(chat, messages=chat.messages[:-1], continue_final_message=False) if thought else chat, images
         )
         try:
             ids = self._guard.encode(self._before_thought(text) + thought if thought else text)
@@ -100,15 +101,18 @@ class ChatTemplate:
         tools = (self.format.calls, chat.offer) if chat.offer else None
         return Shape(self.markers, form, tools, thought, self.format.wrapping)
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, images: ImageWriter | None) -> str:
         """Tries the chat as it is given, then in ever plainer forms, until the template takes and keeps it all."""
         messages = list(map(self._guard.message, chat.messages))
         tools = list(map(self._guard.tool, chat.offer.shown if chat.offer else ()))
         variables = {name: self._guard.value(value) for name, value in chat.variables.items()}
         has_tools = tools or any(message.calls or message.role == "tool" for message in messages)
         sketch, continuing = outline(messages), chat.continue_final_message
-        refusal = "it would leave some of them out."
-        for habits, arrange in product(self._habits.fallbacks() if has_tools else [self._habits], ARRANGEMENTS):
+        refusal, lost_images = "it would leave some of them out.", False
+        ladder = self._habits.fallbacks() if has_tools else [self._habits]
+        if images and self._writes(images.placeholder):
+            ladder = [*(replace(habits, image_parts=True) for habits in ladder), *ladder]
+        for habits, arrange in product(ladder, ARRANGEMENTS):
             if not self._keeps_all(sketch, min(len(tools), 2), habits, arrange, continuing):
                 continue
             turns = arrange(self._fitted(messages, tools, habits))
@@ -124,9 +128,22 @@ class ChatTemplate:
             except Exception as error:  # a template can raise anything
                 refusal = str(error).partition("\n")[0]
             else:
-                if all(tool.name in text for tool in tools):
+                if not all(tool.name in text for tool in tools):
+                    continue
+                if not images:
                     return text
+                as_parts = [turn for turn in turns if habits.image_parts and turn.role == "user"]
+                if written := images.write(self._guard.unescaped(text), as_parts, self._guard.mark):
+                    return written
+                lost_images = True
+        if lost_images:
+            raise RequestError(f"{IMAGE_REFUSED}: the model's chat template would leave it out.", "chat.messages")
         raise RequestError(f"The model's chat template refuses these messages: {refusal}", "chat.messages")
+
+    def _writes(self, placeholder: str) -> bool:
+        """Whether the template writes this for an image among a user's parts."""
+        turn = Message("user", image_mark(0) + "Probe")
+        return self._renderer.probe([turn], (), Habits(image_parts=True)).count(placeholder) == 1
 
     def _fitted(self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits) -> list[Message]:
         turns = fitted(messages, tools, self.format.calls, habits)

@@ -11,7 +11,7 @@ from tokenport.v1 import inference_pb2 as pb
 # A replica keeps its conversations until it has this much more than the mean load. A few more calls in a batch
 # cost little, while a conversation that moves has its whole prompt read again.
 _BUSY_FACTOR, _BUSY_MARGIN = 1.25, 6
-_PREFIX_CHARACTERS, _PREFIX_TOKENS = 1024, 256
+_PREFIX_CHARACTERS, _PREFIX_TOKENS, _IMAGE_BYTES = 1024, 256, 4096
 
 
 @dataclass(eq=False)
@@ -32,6 +32,8 @@ def conversation_key(request: pb.GenerateRequest) -> bytes:
     for message in request.chat.messages:
         for part in message.content:
             digest.update(part.text.encode())
+            if part.HasField("image"):  # many chats ask the same about different pictures
+                digest.update(part.image.data[-_IMAGE_BYTES:] or part.image.url.encode())
         if message.role == pb.ROLE_USER:
             break
     return digest.digest()

@@ -205,10 +205,24 @@ class Message(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., content: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., reasoning: _Optional[str] = ...) -> None: ...
 
 class ContentPart(_message.Message):
-    __slots__ = ("text",)
+    __slots__ = ("text", "image")
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     text: str
-    def __init__(self, text: _Optional[str] = ...) -> None: ...
+    image: Image
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "url", "name", "skippable")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SKIPPABLE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    url: str
+    name: str
+    skippable: bool
+    def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ..., name: _Optional[str] = ..., skippable: bool = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict", "input_regex", "input_grammar", "unlisted")
@@ -503,7 +517,7 @@ class UnloadModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization", "parent", "tool_format")
+    __slots__ = ("name", "kind", "context_length", "device", "dtype", "runner", "fingerprint", "created", "tokenizer", "state", "quantization", "parent", "tool_format", "takes_images")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -517,6 +531,7 @@ class Model(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     TOOL_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: ModelKind
     context_length: int
@@ -530,7 +545,8 @@ class Model(_message.Message):
     quantization: str
     parent: str
     tool_format: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ..., parent: _Optional[str] = ..., tool_format: _Optional[str] = ...) -> None: ...
+    takes_images: bool
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[ModelKind, str]] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., runner: _Optional[str] = ..., fingerprint: _Optional[str] = ..., created: _Optional[int] = ..., tokenizer: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., state: _Optional[_Union[ModelState, str]] = ..., quantization: _Optional[str] = ..., parent: _Optional[str] = ..., tool_format: _Optional[str] = ..., takes_images: bool = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
     __slots__ = ("vocab_size", "bos_token", "eos_token", "pad_token", "chat_template")

@@ -2,6 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { listModels, streamChat } from "./api.js";
+import { Attachments, thumbnail } from "./attachments.js";
 import { showCode } from "./code-dialog.js";
 import { byId, element } from "./dom.js";
 import { SettingError, buildRequest } from "./settings.js";
@@ -10,16 +11,24 @@ const RETRY_MS = 2000;
 const NEAR_THE_END_PX = 60;
 const message = byId("message");
 const touch = matchMedia("(pointer: coarse)");
+const attachments = new Attachments(report);
 
 class Question {
-  constructor(text) {
+  constructor(text, images = []) {
     this.text = text;
-    this.node = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, text);
+    this.images = images;
+    this.node = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, ...images.map(thumbnail), text);
   }
 
   messages() {
-    return [{ role: "user", content: this.text }];
+    const parts = this.images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    return [{ role: "user", content: parts.length ? [...parts, { type: "text", text: this.text }] : this.text }];
   }
+}
+
+/** What is in the box, if anything. */
+function draft() {
+  return message.value.trim() || attachments.images.length ? new Question(message.value, attachments.images) : null;
 }
 
 class Conversation {
@@ -35,14 +44,17 @@ class Conversation {
     const answer = new Answer(Boolean(request.response_format), () => this.ask());
     const before = this.#turns;
     this.#show([...before, ...asked, answer]);
-    if (question) setDraft("");
+    if (question) setDraft("", []);
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
 
     const note = await this.#stream(request, answer);
     if (!this.#turns.includes(answer)) return; // a new chat has begun
     if (note && answer.isEmpty) {
       this.#show(before);
-      if (question) setDraft([question.text, message.value].filter(Boolean).join("\n"));
+      if (question) {
+        const text = [question.text, message.value].filter(Boolean).join("\n");
+        setDraft(text, [...question.images, ...attachments.images]);
+      }
     } else {
       following(() => answer.end(note));
     }
@@ -60,7 +72,8 @@ class Conversation {
 
   /** What Send would ask now; or with no draft, what the last answer replied to. */
   nextMessages() {
-    const turns = message.value.trim() ? [...this.#turns, new Question(message.value)] : this.#turns.slice(0, -1);
+    const question = draft();
+    const turns = question ? [...this.#turns, question] : this.#turns.slice(0, -1);
     return (turns.length ? turns : [new Question("Name three rivers.")]).flatMap((turn) => turn.messages());
   }
 
@@ -116,7 +129,8 @@ function tryRequest(messages) {
   }
 }
 
-function setDraft(text) {
+function setDraft(text, images) {
+  attachments.images = images;
   message.value = text;
   fitDraft();
 }
@@ -172,7 +186,8 @@ const conversation = new Conversation();
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (message.value.trim()) conversation.ask(new Question(message.value));
+  const question = draft();
+  if (question) conversation.ask(question);
 });
 message.addEventListener("input", fitDraft);
 message.addEventListener("keydown", (event) => {

@@ -44,7 +44,7 @@ function grpcRequest({ messages, tools, tool_choice, response_format, logprobs, 
   const chat = {
     messages: messages.map(({ role, content, tool_calls, ...rest }) => ({
       role: `ROLE_${role.toUpperCase()}`,
-      content: [{ text: content }],
+      content: Array.isArray(content) ? content.map(grpcPart) : [{ text: content }],
       tool_calls: tool_calls?.map((call) => ({ id: call.id, ...call.function })),
       ...rest,
     })),
@@ -59,6 +59,8 @@ function grpcRequest({ messages, tools, tool_choice, response_format, logprobs, 
   const output_format = response_format && { json_schema: JSON.stringify(response_format.json_schema.schema) };
   return { ...sameInBoth, chat, logprobs: top_logprobs, output_format };
 }
+
+const grpcPart = ({ text, image_url }) => (image_url ? { image: { data: image_url.url.split(",")[1] } } : { text });
 
 /** The shell expands nothing in a here-document whose word is quoted, and no line of JSON can be that word. */
 const withInput = (lines, body) => `${lines.join(" \\\n  ")} <<'JSON'\n${json(body)}\nJSON\n`;

@@ -24,6 +24,7 @@ class Habits:
     empty_thought: bool = False  # it refuses a turn that has no field for a thought
     thought_as_part: bool = False  # it wants a thought as a part of the content
     text_beside_thought: bool = True  # a turn with calls may have both
+    image_parts: bool = False  # it is given a user's images as parts of the content
     text_after_results: bool = False  # it takes a text beside calls for the answer to their results, and ends the turn
 
     def fallbacks(self) -> list["Habits"]:

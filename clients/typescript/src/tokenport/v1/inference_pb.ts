@@ -18,7 +18,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tokenport/v1/inference.proto.
  */
 export const file_tokenport_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEihwkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEg4KBnN1ZmZpeBgWIAEoCRIfChJhZGRfc3BlY2lhbF90b2tlbnMYGyABKAhIDYgBARIgChNza2lwX3NwZWNpYWxfdG9rZW5zGBwgASgISA6IAQESMQoNb3V0cHV0X2Zvcm1hdBgXIAEoCzIaLnRva2VucG9ydC52MS5PdXRwdXRGb3JtYXQSHAoPdGhpbmtpbmdfYnVkZ2V0GBggASgFSA+IAQESEgoKcmVxdWVzdF9pZBgZIAEoCRIQCghwcmlvcml0eRgoIAEoBRIOCgZ0ZW5hbnQYKSABKAkSEgoKY2FjaGVfc2FsdBgqIAEoCRIkCgZyZXN1bWUYHiABKAsyFC50b2tlbnBvcnQudjEuUmVzdW1lGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBwoFaW5wdXRCDQoLX21heF90b2tlbnNCBAoCX25CDgoMX3RlbXBlcmF0dXJlQggKBl90b3BfcEIICgZfdG9wX2tCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhEKD19wZW5hbHR5X3dpbmRvd0IHCgVfc2VlZEILCglfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSIlCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSABCBgoEcGFydCKfAQoEVG9vbBIMCgRuYW1lGAEgASgJEhMKC2Rlc2NyaXB0aW9uGAIgASgJEhIKCnBhcmFtZXRlcnMYAyABKAkSDgoGc3RyaWN0GAQgASgIEhUKC2lucHV0X3JlZ2V4GAUgASgJSAASFwoNaW5wdXRfZ3JhbW1hchgGIAEoCUgAEhAKCHVubGlzdGVkGAcgASgIQg4KDGlucHV0X2Zvcm1hdCI3CghUb29sQ2FsbBIKCgJpZBgBIAEoCRIMCgRuYW1lGAIgASgJEhEKCWFyZ3VtZW50cxgDIAEoCSKNAQoMT3V0cHV0Rm9ybWF0EhUKC2pzb25fc2NoZW1hGAEgASgJSAASDwoFcmVnZXgYAiABKAlIABIoCgdjaG9pY2VzGAMgASgLMhUudG9rZW5wb3J0LnYxLkNob2ljZXNIABIRCgdncmFtbWFyGAQgASgJSAASDgoGc3RyaWN0GAUgASgIQggKBmZvcm1hdCIZCgdDaG9pY2VzEg4KBnZhbHVlcxgBIAMoCSKpAQoQR2VuZXJhdGVSZXNwb25zZRIoCghhY2NlcHRlZBgBIAEoCzIWLnRva2VucG9ydC52MS5BY2NlcHRlZBIgCgRlY2hvGAIgASgLMhIudG9rZW5wb3J0LnYxLkVjaG8SJQoHY2hvaWNlcxgDIAMoCzIULnRva2VucG9ydC52MS5DaG9pY2USIgoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2UivgEKFkdlbmVyYXRlU3RyZWFtUmVzcG9uc2USKgoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWRIABIiCgRlY2hvGAIgASgLMhIudG9rZW5wb3J0LnYxLkVjaG9IABIlCgVkZWx0YRgDIAEoCzIULnRva2VucG9ydC52MS5DaG9pY2VIABIkCgV1c2FnZRgEIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZUgAQgcKBWV2ZW50ImoKCEFjY2VwdGVkEhIKCnJlcXVlc3RfaWQYASABKAkSDQoFbW9kZWwYAiABKAkSGAoQcHJvbXB0X3Rva2VuX2lkcxgDIAMoBRIMCgRzZWVkGAQgASgDEhMKC2ZpbmdlcnByaW50GAUgASgJIkIKBEVjaG8SDAoEdGV4dBgBIAEoCRIsCghsb2dwcm9icxgCIAMoCzIaLnRva2VucG9ydC52MS5Ub2tlbkxvZ3Byb2Ii8QEKBkNob2ljZRINCgVpbmRleBgBIAEoBRIMCgR0ZXh0GAIgASgJEhEKCXRva2VuX2lkcxgDIAMoBRIsCghsb2dwcm9icxgEIAMoCzIaLnRva2VucG9ydC52MS5Ub2tlbkxvZ3Byb2ISMQoNZmluaXNoX3JlYXNvbhgFIAEoDjIaLnRva2VucG9ydC52MS5GaW5pc2hSZWFzb24SEwoLc3RvcF9zdHJpbmcYBiABKAkSEQoJcmVhc29uaW5nGAcgASgJEi4KCnRvb2xfY2FsbHMYCCADKAsyGi50b2tlbnBvcnQudjEuVG9vbENhbGxQYXJ0IkoKDFRvb2xDYWxsUGFydBINCgVpbmRleBgBIAEoBRIKCgJpZBgCIAEoCRIMCgRuYW1lGAMgASgJEhEKCWFyZ3VtZW50cxgEIAEoCSKUAQoMVG9rZW5Mb2dwcm9iEhAKCHRva2VuX2lkGAEgASgFEg0KBXRva2VuGAIgASgMEhQKB2xvZ3Byb2IYAyABKAJIAIgBARIwCgxhbHRlcm5hdGl2ZXMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEg8KB2NvbnRyb2wYBSABKAhCCgoIX2xvZ3Byb2IiagoFVXNhZ2USFQoNcHJvbXB0X3Rva2VucxgBIAEoBRIZChFjb21wbGV0aW9uX3Rva2VucxgCIAEoBRIVCg1jYWNoZWRfdG9rZW5zGAMgASgFEhgKEHJlYXNvbmluZ190b2tlbnMYBCABKAUipwEKD1Rva2VuaXplUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBARIOCgZ0ZW5hbnQYBSABKAlCBwoFaW5wdXRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIlChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBSJFChFEZXRva2VuaXplUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIRCgl0b2tlbl9pZHMYAiADKAUSDgoGdGVuYW50GAMgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIo4BCgxFbWJlZFJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGaW5wdXRzGAIgAygJEhcKCmRpbWVuc2lvbnMYAyABKAVIAIgBARIQCgh0cnVuY2F0ZRgEIAEoCBIOCgZ0ZW5hbnQYBSABKAkSFQoNcGFyc2Vfc3BlY2lhbBgGIAEoCEINCgtfZGltZW5zaW9ucyJvCg1FbWJlZFJlc3BvbnNlEg0KBW1vZGVsGAEgASgJEisKCmVtYmVkZGluZ3MYAiADKAsyFy50b2tlbnBvcnQudjEuRW1iZWRkaW5nEiIKBXVzYWdlGAMgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIhsKCUVtYmVkZGluZxIOCgZ2YWx1ZXMYASADKAIigAEKDVJlcmFua1JlcXVlc3QSDQoFbW9kZWwYASABKAkSDQoFcXVlcnkYAiABKAkSEQoJZG9jdW1lbnRzGAMgAygJEhIKBXRvcF9uGAQgASgFSACIAQESEAoIdHJ1bmNhdGUYBSABKAgSDgoGdGVuYW50GAYgASgJQggKBl90b3BfbiJyCg5SZXJhbmtSZXNwb25zZRINCgVtb2RlbBgBIAEoCRItCgdyZXN1bHRzGAIgAygLMhwudG9rZW5wb3J0LnYxLlJhbmtlZERvY3VtZW50EiIKBXVzYWdlGAMgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIi4KDlJhbmtlZERvY3VtZW50Eg0KBWluZGV4GAEgASgFEg0KBXNjb3JlGAIgASgCIhMKEUxpc3RNb2RlbHNSZXF1ZXN0IjkKEkxpc3RNb2RlbHNSZXNwb25zZRIjCgZtb2RlbHMYASADKAsyEy50b2tlbnBvcnQudjEuTW9kZWwiRwoQTG9hZE1vZGVsUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIUCgxhZGFwdGVyX3BhdGgYAiABKAkSDgoGcGFyZW50GAMgASgJIjcKEUxvYWRNb2RlbFJlc3BvbnNlEiIKBW1vZGVsGAEgASgLMhMudG9rZW5wb3J0LnYxLk1vZGVsIiMKElVubG9hZE1vZGVsUmVxdWVzdBINCgVtb2RlbBgBIAEoCSI5ChNVbmxvYWRNb2RlbFJlc3BvbnNlEiIKBW1vZGVsGAEgASgLMhMudG9rZW5wb3J0LnYxLk1vZGVsIr0CCgVNb2RlbBIMCgRuYW1lGAEgASgJEiUKBGtpbmQYAiABKA4yFy50b2tlbnBvcnQudjEuTW9kZWxLaW5kEhYKDmNvbnRleHRfbGVuZ3RoGAMgASgFEg4KBmRldmljZRgEIAEoCRINCgVkdHlwZRgFIAEoCRIOCgZydW5uZXIYBiABKAkSEwoLZmluZ2VycHJpbnQYByABKAkSDwoHY3JlYXRlZBgIIAEoAxIuCgl0b2tlbml6ZXIYCSABKAsyGy50b2tlbnBvcnQudjEuVG9rZW5pemVySW5mbxInCgVzdGF0ZRgKIAEoDjIYLnRva2VucG9ydC52MS5Nb2RlbFN0YXRlEhQKDHF1YW50aXphdGlvbhgLIAEoCRIOCgZwYXJlbnQYDCABKAkSEwoLdG9vbF9mb3JtYXQYDSABKAkicwoNVG9rZW5pemVySW5mbxISCgp2b2NhYl9zaXplGAEgASgFEhEKCWJvc190b2tlbhgCIAEoCRIRCgllb3NfdG9rZW4YAyABKAkSEQoJcGFkX3Rva2VuGAQgASgJEhUKDWNoYXRfdGVtcGxhdGUYBSABKAkqXwoEUm9sZRIUChBST0xFX1VOU1BFQ0lGSUVEEAASDwoLUk9MRV9TWVNURU0QARINCglST0xFX1VTRVIQAhISCg5ST0xFX0FTU0lTVEFOVBADEg0KCVJPTEVfVE9PTBAEKoYBCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfQVVUTxABEhQKEFRPT0xfQ0hPSUNFX05PTkUQAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADEhUKEVRPT0xfQ0hPSUNFX05BTUVEEAQqfQoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhwKGEZJTklTSF9SRUFTT05fVE9PTF9DQUxMUxADKqcBCgpNb2RlbFN0YXRlEhsKF01PREVMX1NUQVRFX1VOU1BFQ0lGSUVEEAASGAoUTU9ERUxfU1RBVEVfVU5MT0FERUQQARIXChNNT0RFTF9TVEFURV9MT0FESU5HEAISFgoSTU9ERUxfU1RBVEVfTE9BREVEEAMSGQoVTU9ERUxfU1RBVEVfVU5MT0FESU5HEAQSFgoSTU9ERUxfU1RBVEVfRkFJTEVEEAUqdgoJTW9kZWxLaW5kEhoKFk1PREVMX0tJTkRfVU5TUEVDSUZJRUQQABIZChVNT0RFTF9LSU5EX0dFTkVSQVRJT04QARIYChRNT0RFTF9LSU5EX0VNQkVERElORxACEhgKFE1PREVMX0tJTkRfUkVSQU5LSU5HEAMyzAUKEEluZmVyZW5jZVNlcnZpY2USSQoIR2VuZXJhdGUSHS50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXF1ZXN0Gh4udG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVzcG9uc2USVwoOR2VuZXJhdGVTdHJlYW0SHS50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXF1ZXN0GiQudG9rZW5wb3J0LnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJJCghUb2tlbml6ZRIdLnRva2VucG9ydC52MS5Ub2tlbml6ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuVG9rZW5pemVSZXNwb25zZRJPCgpEZXRva2VuaXplEh8udG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXNwb25zZRJACgVFbWJlZBIaLnRva2VucG9ydC52MS5FbWJlZFJlcXVlc3QaGy50b2tlbnBvcnQudjEuRW1iZWRSZXNwb25zZRJDCgZSZXJhbmsSGy50b2tlbnBvcnQudjEuUmVyYW5rUmVxdWVzdBocLnRva2VucG9ydC52MS5SZXJhbmtSZXNwb25zZRJPCgpMaXN0TW9kZWxzEh8udG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXNwb25zZRJMCglMb2FkTW9kZWwSHi50b2tlbnBvcnQudjEuTG9hZE1vZGVsUmVxdWVzdBofLnRva2VucG9ydC52MS5Mb2FkTW9kZWxSZXNwb25zZRJSCgtVbmxvYWRNb2RlbBIgLnRva2VucG9ydC52MS5VbmxvYWRNb2RlbFJlcXVlc3QaIS50b2tlbnBvcnQudjEuVW5sb2FkTW9kZWxSZXNwb25zZUJJCgx0b2tlbnBvcnQudjFCDkluZmVyZW5jZVByb3RvUAFaJ3Rva2VucG9ydC5leGFtcGxlL3Rva2VucG9ydC90b2tlbnBvcnR2MWIGcHJvdG8z");
+  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEihwkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEg4KBnN1ZmZpeBgWIAEoCRIfChJhZGRfc3BlY2lhbF90b2tlbnMYGyABKAhIDYgBARIgChNza2lwX3NwZWNpYWxfdG9rZW5zGBwgASgISA6IAQESMQoNb3V0cHV0X2Zvcm1hdBgXIAEoCzIaLnRva2VucG9ydC52MS5PdXRwdXRGb3JtYXQSHAoPdGhpbmtpbmdfYnVkZ2V0GBggASgFSA+IAQESEgoKcmVxdWVzdF9pZBgZIAEoCRIQCghwcmlvcml0eRgoIAEoBRIOCgZ0ZW5hbnQYKSABKAkSEgoKY2FjaGVfc2FsdBgqIAEoCRIkCgZyZXN1bWUYHiABKAsyFC50b2tlbnBvcnQudjEuUmVzdW1lGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBwoFaW5wdXRCDQoLX21heF90b2tlbnNCBAoCX25CDgoMX3RlbXBlcmF0dXJlQggKBl90b3BfcEIICgZfdG9wX2tCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhEKD19wZW5hbHR5X3dpbmRvd0IHCgVfc2VlZEILCglfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJLCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSAASJAoFaW1hZ2UYAiABKAsyEy50b2tlbnBvcnQudjEuSW1hZ2VIAEIGCgRwYXJ0IlEKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIABIMCgRuYW1lGAMgASgJEhEKCXNraXBwYWJsZRgEIAEoCEIICgZzb3VyY2UinwEKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRISCgpwYXJhbWV0ZXJzGAMgASgJEg4KBnN0cmljdBgEIAEoCBIVCgtpbnB1dF9yZWdleBgFIAEoCUgAEhcKDWlucHV0X2dyYW1tYXIYBiABKAlIABIQCgh1bmxpc3RlZBgHIAEoCEIOCgxpbnB1dF9mb3JtYXQiNwoIVG9vbENhbGwSCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCglhcmd1bWVudHMYAyABKAkijQEKDE91dHB1dEZvcm1hdBIVCgtqc29uX3NjaGVtYRgBIAEoCUgAEg8KBXJlZ2V4GAIgASgJSAASKAoHY2hvaWNlcxgDIAEoCzIVLnRva2VucG9ydC52MS5DaG9pY2VzSAASEQoHZ3JhbW1hchgEIAEoCUgAEg4KBnN0cmljdBgFIAEoCEIICgZmb3JtYXQiGQoHQ2hvaWNlcxIOCgZ2YWx1ZXMYASADKAkiqQEKEEdlbmVyYXRlUmVzcG9uc2USKAoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWQSIAoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvEiUKB2Nob2ljZXMYAyADKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlEiIKBXVzYWdlGAQgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIr4BChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEioKCGFjY2VwdGVkGAEgASgLMhYudG9rZW5wb3J0LnYxLkFjY2VwdGVkSAASIgoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvSAASJQoFZGVsdGEYAyABKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlSAASJAoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2VIAEIHCgVldmVudCJqCghBY2NlcHRlZBISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEhgKEHByb21wdF90b2tlbl9pZHMYAyADKAUSDAoEc2VlZBgEIAEoAxITCgtmaW5nZXJwcmludBgFIAEoCSJCCgRFY2hvEgwKBHRleHQYASABKAkSLAoIbG9ncHJvYnMYAiADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iIvEBCgZDaG9pY2USDQoFaW5kZXgYASABKAUSDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSLAoIbG9ncHJvYnMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEjEKDWZpbmlzaF9yZWFzb24YBSABKA4yGi50b2tlbnBvcnQudjEuRmluaXNoUmVhc29uEhMKC3N0b3Bfc3RyaW5nGAYgASgJEhEKCXJlYXNvbmluZxgHIAEoCRIuCgp0b29sX2NhbGxzGAggAygLMhoudG9rZW5wb3J0LnYxLlRvb2xDYWxsUGFydCJKCgxUb29sQ2FsbFBhcnQSDQoFaW5kZXgYASABKAUSCgoCaWQYAiABKAkSDAoEbmFtZRgDIAEoCRIRCglhcmd1bWVudHMYBCABKAkilAEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRINCgV0b2tlbhgCIAEoDBIUCgdsb2dwcm9iGAMgASgCSACIAQESMAoMYWx0ZXJuYXRpdmVzGAQgAygLMhoudG9rZW5wb3J0LnYxLlRva2VuTG9ncHJvYhIPCgdjb250cm9sGAUgASgIQgoKCF9sb2dwcm9iImoKBVVzYWdlEhUKDXByb21wdF90b2tlbnMYASABKAUSGQoRY29tcGxldGlvbl90b2tlbnMYAiABKAUSFQoNY2FjaGVkX3Rva2VucxgDIAEoBRIYChByZWFzb25pbmdfdG9rZW5zGAQgASgFIqcBCg9Ub2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEAoGcHJvbXB0GAIgASgJSAASIgoEY2hhdBgDIAEoCzISLnRva2VucG9ydC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQESDgoGdGVuYW50GAUgASgJQgcKBWlucHV0QhUKE19hZGRfc3BlY2lhbF90b2tlbnMiJQoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUiRQoRRGV0b2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEQoJdG9rZW5faWRzGAIgAygFEg4KBnRlbmFudBgDIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSKOAQoMRW1iZWRSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg4KBmlucHV0cxgCIAMoCRIXCgpkaW1lbnNpb25zGAMgASgFSACIAQESEAoIdHJ1bmNhdGUYBCABKAgSDgoGdGVuYW50GAUgASgJEhUKDXBhcnNlX3NwZWNpYWwYBiABKAhCDQoLX2RpbWVuc2lvbnMibwoNRW1iZWRSZXNwb25zZRINCgVtb2RlbBgBIAEoCRIrCgplbWJlZGRpbmdzGAIgAygLMhcudG9rZW5wb3J0LnYxLkVtYmVkZGluZxIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIbCglFbWJlZGRpbmcSDgoGdmFsdWVzGAEgAygCIoABCg1SZXJhbmtSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg0KBXF1ZXJ5GAIgASgJEhEKCWRvY3VtZW50cxgDIAMoCRISCgV0b3BfbhgEIAEoBUgAiAEBEhAKCHRydW5jYXRlGAUgASgIEg4KBnRlbmFudBgGIAEoCUIICgZfdG9wX24icgoOUmVyYW5rUmVzcG9uc2USDQoFbW9kZWwYASABKAkSLQoHcmVzdWx0cxgCIAMoCzIcLnRva2VucG9ydC52MS5SYW5rZWREb2N1bWVudBIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIuCg5SYW5rZWREb2N1bWVudBINCgVpbmRleBgBIAEoBRINCgVzY29yZRgCIAEoAiITChFMaXN0TW9kZWxzUmVxdWVzdCI5ChJMaXN0TW9kZWxzUmVzcG9uc2USIwoGbW9kZWxzGAEgAygLMhMudG9rZW5wb3J0LnYxLk1vZGVsIkcKEExvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkSFAoMYWRhcHRlcl9wYXRoGAIgASgJEg4KBnBhcmVudBgDIAEoCSI3ChFMb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCIjChJVbmxvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoTVW5sb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCLTAgoFTW9kZWwSDAoEbmFtZRgBIAEoCRIlCgRraW5kGAIgASgOMhcudG9rZW5wb3J0LnYxLk1vZGVsS2luZBIWCg5jb250ZXh0X2xlbmd0aBgDIAEoBRIOCgZkZXZpY2UYBCABKAkSDQoFZHR5cGUYBSABKAkSDgoGcnVubmVyGAYgASgJEhMKC2ZpbmdlcnByaW50GAcgASgJEg8KB2NyZWF0ZWQYCCABKAMSLgoJdG9rZW5pemVyGAkgASgLMhsudG9rZW5wb3J0LnYxLlRva2VuaXplckluZm8SJwoFc3RhdGUYCiABKA4yGC50b2tlbnBvcnQudjEuTW9kZWxTdGF0ZRIUCgxxdWFudGl6YXRpb24YCyABKAkSDgoGcGFyZW50GAwgASgJEhMKC3Rvb2xfZm9ybWF0GA0gASgJEhQKDHRha2VzX2ltYWdlcxgOIAEoCCJzCg1Ub2tlbml6ZXJJbmZvEhIKCnZvY2FiX3NpemUYASABKAUSEQoJYm9zX3Rva2VuGAIgASgJEhEKCWVvc190b2tlbhgDIAEoCRIRCglwYWRfdG9rZW4YBCABKAkSFQoNY2hhdF90ZW1wbGF0ZRgFIAEoCSpfCgRSb2xlEhQKEFJPTEVfVU5TUEVDSUZJRUQQABIPCgtST0xFX1NZU1RFTRABEg0KCVJPTEVfVVNFUhACEhIKDlJPTEVfQVNTSVNUQU5UEAMSDQoJUk9MRV9UT09MEAQqhgEKClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9BVVRPEAESFAoQVE9PTF9DSE9JQ0VfTk9ORRACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMSFQoRVE9PTF9DSE9JQ0VfTkFNRUQQBCp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMqpwEKCk1vZGVsU3RhdGUSGwoXTU9ERUxfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRNT0RFTF9TVEFURV9VTkxPQURFRBABEhcKE01PREVMX1NUQVRFX0xPQURJTkcQAhIWChJNT0RFTF9TVEFURV9MT0FERUQQAxIZChVNT0RFTF9TVEFURV9VTkxPQURJTkcQBBIWChJNT0RFTF9TVEFURV9GQUlMRUQQBSp2CglNb2RlbEtpbmQSGgoWTU9ERUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFU1PREVMX0tJTkRfR0VORVJBVElPThABEhgKFE1PREVMX0tJTkRfRU1CRURESU5HEAISGAoUTU9ERUxfS0lORF9SRVJBTktJTkcQAzLMBQoQSW5mZXJlbmNlU2VydmljZRJJCghHZW5lcmF0ZRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5HZW5lcmF0ZVN0cmVhbRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaJC50b2tlbnBvcnQudjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEkkKCFRva2VuaXplEh0udG9rZW5wb3J0LnYxLlRva2VuaXplUmVxdWVzdBoeLnRva2VucG9ydC52MS5Ub2tlbml6ZVJlc3BvbnNlEk8KCkRldG9rZW5pemUSHy50b2tlbnBvcnQudjEuRGV0b2tlbml6ZVJlcXVlc3QaIC50b2tlbnBvcnQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEkAKBUVtYmVkEhoudG9rZW5wb3J0LnYxLkVtYmVkUmVxdWVzdBobLnRva2VucG9ydC52MS5FbWJlZFJlc3BvbnNlEkMKBlJlcmFuaxIbLnRva2VucG9ydC52MS5SZXJhbmtSZXF1ZXN0GhwudG9rZW5wb3J0LnYxLlJlcmFua1Jlc3BvbnNlEk8KCkxpc3RNb2RlbHMSHy50b2tlbnBvcnQudjEuTGlzdE1vZGVsc1JlcXVlc3QaIC50b2tlbnBvcnQudjEuTGlzdE1vZGVsc1Jlc3BvbnNlEkwKCUxvYWRNb2RlbBIeLnRva2VucG9ydC52MS5Mb2FkTW9kZWxSZXF1ZXN0Gh8udG9rZW5wb3J0LnYxLkxvYWRNb2RlbFJlc3BvbnNlElIKC1VubG9hZE1vZGVsEiAudG9rZW5wb3J0LnYxLlVubG9hZE1vZGVsUmVxdWVzdBohLnRva2VucG9ydC52MS5VbmxvYWRNb2RlbFJlc3BvbnNlQkkKDHRva2VucG9ydC52MUIOSW5mZXJlbmNlUHJvdG9QAVondG9rZW5wb3J0LmV4YW1wbGUvdG9rZW5wb3J0L3Rva2VucG9ydHYxYgZwcm90bzM");
 
 /**
  * One prompt, and how to answer it. An absent sampling field takes the model's default.
@@ -496,12 +496,20 @@ export type ContentPart = Message$1<"tokenport.v1.ContentPart"> & {
    */
   part: {
     /**
-     * Plain text. A message's texts are joined by line breaks.
+     * Plain text. Neighbouring texts are joined by line breaks.
      *
      * @generated from field: string text = 1;
      */
     value: string;
     case: "text";
+  } | {
+    /**
+     * A picture, for a model whose `takes_images` is true.
+     *
+     * @generated from field: tokenport.v1.Image image = 2;
+     */
+    value: Image;
+    case: "image";
   } | { case: undefined; value?: undefined };
 };
 
@@ -511,6 +519,57 @@ export type ContentPart = Message$1<"tokenport.v1.ContentPart"> & {
  */
 export const ContentPartSchema: GenMessage<ContentPart> = /*@__PURE__*/
   messageDesc(file_tokenport_v1_inference, 6);
+
+/**
+ * A picture in a chat. The message of an error that refuses one begins with "Could not process image".
+ *
+ * @generated from message tokenport.v1.Image
+ */
+export type Image = Message$1<"tokenport.v1.Image"> & {
+  /**
+   * Where its bytes are.
+   *
+   * @generated from oneof tokenport.v1.Image.source
+   */
+  source: {
+    /**
+     * A PNG, JPEG, WebP or GIF file. Of an animation, the model sees the first frame.
+     *
+     * @generated from field: bytes data = 1;
+     */
+    value: Uint8Array;
+    case: "data";
+  } | {
+    /**
+     * The http or https address of such a file. A server fetches only from the hosts in its --image-host.
+     *
+     * @generated from field: string url = 2;
+     */
+    value: string;
+    case: "url";
+  } | { case: undefined; value?: undefined };
+
+  /**
+   * What a refusal calls it. The default is its place, such as chat.messages[0].content[1].
+   *
+   * @generated from field: string name = 3;
+   */
+  name: string;
+
+  /**
+   * If it is refused, the request goes on, and the model reads the refusal in its place.
+   *
+   * @generated from field: bool skippable = 4;
+   */
+  skippable: boolean;
+};
+
+/**
+ * Describes the message tokenport.v1.Image.
+ * Use `create(ImageSchema)` to create a new message.
+ */
+export const ImageSchema: GenMessage<Image> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 7);
 
 /**
  * A function that the model may call.
@@ -583,7 +642,7 @@ export type Tool = Message$1<"tokenport.v1.Tool"> & {
  * Use `create(ToolSchema)` to create a new message.
  */
 export const ToolSchema: GenMessage<Tool> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 7);
+  messageDesc(file_tokenport_v1_inference, 8);
 
 /**
  * A call of a tool.
@@ -618,7 +677,7 @@ export type ToolCall = Message$1<"tokenport.v1.ToolCall"> & {
  * Use `create(ToolCallSchema)` to create a new message.
  */
 export const ToolCallSchema: GenMessage<ToolCall> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 8);
+  messageDesc(file_tokenport_v1_inference, 9);
 
 /**
  * A form that is enforced while sampling.
@@ -678,7 +737,7 @@ export type OutputFormat = Message$1<"tokenport.v1.OutputFormat"> & {
  * Use `create(OutputFormatSchema)` to create a new message.
  */
 export const OutputFormatSchema: GenMessage<OutputFormat> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 9);
+  messageDesc(file_tokenport_v1_inference, 10);
 
 /**
  * The texts that an answer may be.
@@ -699,7 +758,7 @@ export type Choices = Message$1<"tokenport.v1.Choices"> & {
  * Use `create(ChoicesSchema)` to create a new message.
  */
 export const ChoicesSchema: GenMessage<Choices> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 10);
+  messageDesc(file_tokenport_v1_inference, 11);
 
 /**
  * A whole answer.
@@ -741,7 +800,7 @@ export type GenerateResponse = Message$1<"tokenport.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 11);
+  messageDesc(file_tokenport_v1_inference, 12);
 
 /**
  * One event of a stream. The order is `accepted`, `echo` if asked for, the deltas, `usage`.
@@ -794,7 +853,7 @@ export type GenerateStreamResponse = Message$1<"tokenport.v1.GenerateStreamRespo
  * Use `create(GenerateStreamResponseSchema)` to create a new message.
  */
 export const GenerateStreamResponseSchema: GenMessage<GenerateStreamResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 12);
+  messageDesc(file_tokenport_v1_inference, 13);
 
 /**
  * How a request was understood.
@@ -843,7 +902,7 @@ export type Accepted = Message$1<"tokenport.v1.Accepted"> & {
  * Use `create(AcceptedSchema)` to create a new message.
  */
 export const AcceptedSchema: GenMessage<Accepted> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 13);
+  messageDesc(file_tokenport_v1_inference, 14);
 
 /**
  * A request's prompt, sent back.
@@ -871,7 +930,7 @@ export type Echo = Message$1<"tokenport.v1.Echo"> & {
  * Use `create(EchoSchema)` to create a new message.
  */
 export const EchoSchema: GenMessage<Echo> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 14);
+  messageDesc(file_tokenport_v1_inference, 15);
 
 /**
  * One answer, or in a stream the next piece of it. Joining a choice's pieces gives the whole.
@@ -941,7 +1000,7 @@ export type Choice = Message$1<"tokenport.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 15);
+  messageDesc(file_tokenport_v1_inference, 16);
 
 /**
  * A tool call in an answer, or in a stream the next piece of it.
@@ -983,7 +1042,7 @@ export type ToolCallPart = Message$1<"tokenport.v1.ToolCallPart"> & {
  * Use `create(ToolCallPartSchema)` to create a new message.
  */
 export const ToolCallPartSchema: GenMessage<ToolCallPart> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 16);
+  messageDesc(file_tokenport_v1_inference, 17);
 
 /**
  * A token and how likely the model found it, before temperature, penalties and formats.
@@ -1032,7 +1091,7 @@ export type TokenLogprob = Message$1<"tokenport.v1.TokenLogprob"> & {
  * Use `create(TokenLogprobSchema)` to create a new message.
  */
 export const TokenLogprobSchema: GenMessage<TokenLogprob> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 17);
+  messageDesc(file_tokenport_v1_inference, 18);
 
 /**
  * The tokens that a request read and made.
@@ -1041,7 +1100,7 @@ export const TokenLogprobSchema: GenMessage<TokenLogprob> = /*@__PURE__*/
  */
 export type Usage = Message$1<"tokenport.v1.Usage"> & {
   /**
-   * The prompt's tokens, counted once however many choices there are.
+   * The prompt's tokens, with those of its images, counted once however many choices there are.
    *
    * @generated from field: int32 prompt_tokens = 1;
    */
@@ -1074,7 +1133,7 @@ export type Usage = Message$1<"tokenport.v1.Usage"> & {
  * Use `create(UsageSchema)` to create a new message.
  */
 export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 18);
+  messageDesc(file_tokenport_v1_inference, 19);
 
 /**
  * Text to turn into token ids.
@@ -1132,7 +1191,7 @@ export type TokenizeRequest = Message$1<"tokenport.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 19);
+  messageDesc(file_tokenport_v1_inference, 20);
 
 /**
  * The tokens of a text.
@@ -1153,7 +1212,7 @@ export type TokenizeResponse = Message$1<"tokenport.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 20);
+  messageDesc(file_tokenport_v1_inference, 21);
 
 /**
  * Token ids to turn into text.
@@ -1188,7 +1247,7 @@ export type DetokenizeRequest = Message$1<"tokenport.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 21);
+  messageDesc(file_tokenport_v1_inference, 22);
 
 /**
  * The text of some tokens.
@@ -1209,7 +1268,7 @@ export type DetokenizeResponse = Message$1<"tokenport.v1.DetokenizeResponse"> & 
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 22);
+  messageDesc(file_tokenport_v1_inference, 23);
 
 /**
  * Texts to turn into vectors.
@@ -1265,7 +1324,7 @@ export type EmbedRequest = Message$1<"tokenport.v1.EmbedRequest"> & {
  * Use `create(EmbedRequestSchema)` to create a new message.
  */
 export const EmbedRequestSchema: GenMessage<EmbedRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 23);
+  messageDesc(file_tokenport_v1_inference, 24);
 
 /**
  * The vectors of some texts.
@@ -1300,7 +1359,7 @@ export type EmbedResponse = Message$1<"tokenport.v1.EmbedResponse"> & {
  * Use `create(EmbedResponseSchema)` to create a new message.
  */
 export const EmbedResponseSchema: GenMessage<EmbedResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 24);
+  messageDesc(file_tokenport_v1_inference, 25);
 
 /**
  * One text's vector.
@@ -1321,7 +1380,7 @@ export type Embedding = Message$1<"tokenport.v1.Embedding"> & {
  * Use `create(EmbeddingSchema)` to create a new message.
  */
 export const EmbeddingSchema: GenMessage<Embedding> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 25);
+  messageDesc(file_tokenport_v1_inference, 26);
 
 /**
  * Documents to order by relevance.
@@ -1377,7 +1436,7 @@ export type RerankRequest = Message$1<"tokenport.v1.RerankRequest"> & {
  * Use `create(RerankRequestSchema)` to create a new message.
  */
 export const RerankRequestSchema: GenMessage<RerankRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 26);
+  messageDesc(file_tokenport_v1_inference, 27);
 
 /**
  * Documents in order of relevance.
@@ -1412,7 +1471,7 @@ export type RerankResponse = Message$1<"tokenport.v1.RerankResponse"> & {
  * Use `create(RerankResponseSchema)` to create a new message.
  */
 export const RerankResponseSchema: GenMessage<RerankResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 27);
+  messageDesc(file_tokenport_v1_inference, 28);
 
 /**
  * One document's place in a ranking.
@@ -1440,7 +1499,7 @@ export type RankedDocument = Message$1<"tokenport.v1.RankedDocument"> & {
  * Use `create(RankedDocumentSchema)` to create a new message.
  */
 export const RankedDocumentSchema: GenMessage<RankedDocument> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 28);
+  messageDesc(file_tokenport_v1_inference, 29);
 
 /**
  * Asks for the served models.
@@ -1455,7 +1514,7 @@ export type ListModelsRequest = Message$1<"tokenport.v1.ListModelsRequest"> & {
  * Use `create(ListModelsRequestSchema)` to create a new message.
  */
 export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 29);
+  messageDesc(file_tokenport_v1_inference, 30);
 
 /**
  * The served models.
@@ -1476,7 +1535,7 @@ export type ListModelsResponse = Message$1<"tokenport.v1.ListModelsResponse"> & 
  * Use `create(ListModelsResponseSchema)` to create a new message.
  */
 export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 30);
+  messageDesc(file_tokenport_v1_inference, 31);
 
 /**
  * Asks for a model to be loaded.
@@ -1511,7 +1570,7 @@ export type LoadModelRequest = Message$1<"tokenport.v1.LoadModelRequest"> & {
  * Use `create(LoadModelRequestSchema)` to create a new message.
  */
 export const LoadModelRequestSchema: GenMessage<LoadModelRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 31);
+  messageDesc(file_tokenport_v1_inference, 32);
 
 /**
  * A model has been loaded.
@@ -1532,7 +1591,7 @@ export type LoadModelResponse = Message$1<"tokenport.v1.LoadModelResponse"> & {
  * Use `create(LoadModelResponseSchema)` to create a new message.
  */
 export const LoadModelResponseSchema: GenMessage<LoadModelResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 32);
+  messageDesc(file_tokenport_v1_inference, 33);
 
 /**
  * Asks for a model to be unloaded.
@@ -1553,7 +1612,7 @@ export type UnloadModelRequest = Message$1<"tokenport.v1.UnloadModelRequest"> & 
  * Use `create(UnloadModelRequestSchema)` to create a new message.
  */
 export const UnloadModelRequestSchema: GenMessage<UnloadModelRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 33);
+  messageDesc(file_tokenport_v1_inference, 34);
 
 /**
  * A model has been unloaded.
@@ -1574,7 +1633,7 @@ export type UnloadModelResponse = Message$1<"tokenport.v1.UnloadModelResponse"> 
  * Use `create(UnloadModelResponseSchema)` to create a new message.
  */
 export const UnloadModelResponseSchema: GenMessage<UnloadModelResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 34);
+  messageDesc(file_tokenport_v1_inference, 35);
 
 /**
  * A served model. While it is not loaded, only `name`, `created`, `state` and `parent` are set.
@@ -1673,6 +1732,13 @@ export type Model = Message$1<"tokenport.v1.Model"> & {
    * @generated from field: string tool_format = 13;
    */
   toolFormat: string;
+
+  /**
+   * Whether a chat may hold images.
+   *
+   * @generated from field: bool takes_images = 14;
+   */
+  takesImages: boolean;
 };
 
 /**
@@ -1680,7 +1746,7 @@ export type Model = Message$1<"tokenport.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 35);
+  messageDesc(file_tokenport_v1_inference, 36);
 
 /**
  * What a client needs to know to build prompts of its own.
@@ -1729,7 +1795,7 @@ export type TokenizerInfo = Message$1<"tokenport.v1.TokenizerInfo"> & {
  * Use `create(TokenizerInfoSchema)` to create a new message.
  */
 export const TokenizerInfoSchema: GenMessage<TokenizerInfo> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 36);
+  messageDesc(file_tokenport_v1_inference, 37);
 
 /**
  * Who speaks in a turn.

@@ -1,0 +1,1 @@
+"""Images in a chat: their files, their tokens, and the tower that makes their embeddings."""
