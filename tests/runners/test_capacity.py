@@ -1,7 +1,9 @@
 import pytest
 
+from tests.tiny_models import tiny_model
 from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.errors import MemoryShortage, StartupError
+from tokenport_server.fallback.own_cache import Continuation, OwnCacheModel
 from tokenport_server.options import EngineOptions
 from tokenport_server.startup.capacity import plan_capacity
 
@@ -104,3 +106,11 @@ def test_states_leave_half_of_the_cache_to_blocks_and_limit_the_sequences(caplog
 def test_a_cache_too_small_for_one_sequences_states_is_refused():
     with pytest.raises(StartupError, match=r"at least 76\.\d+ MiB"):
         plan(1024, 8 * GIB, layout=HYBRID, kv_cache_bytes=3 * HYBRID.state_bytes)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("llama", 0), ("lfm2", 64 * 3), ("mamba", 2 * 96 * (4 + 8))],  # layers * channels * (history + state)
+)
+def test_the_state_of_a_models_own_cache_is_measured_apart_from_its_keys_and_values(name, values):
+    assert OwnCacheModel(tiny_model(name), Continuation.CHUNKS).state_bytes == 4 * values

@@ -226,6 +226,7 @@ class Checkpoint:
             "generation_config": GenerationConfig(),  # the engine has no use for the folder's
             "output_loading_info": True,
             "ignore_mismatched_sizes": True,  # the caller names them
+            "use_kernels": False,  # transformers would fetch code from the hub for a GPU, and run it
         }
         if quantization is None:
             settings["device_map"] = self._device_map or (None if device.type == "cpu" else device)

@@ -86,6 +86,7 @@ def _load(options: EngineOptions, device: torch.device, *, with_head: bool) -> A
         dtype=choose_dtype(options.dtype, device, saved, parameters, fused=False),
         device_map=None if device.type == "cpu" else device,
         output_loading_info=True,
+        use_kernels=False,
         **settings,
     )
     # Only a head reads BERT's own pooler, so embedders are often saved without it.

@@ -92,7 +92,12 @@ class GgufCheckpoint(Checkpoint):
     def _from_pretrained(self, device: torch.device, dtype: torch.dtype) -> tuple[PreTrainedModel, dict[str, Any]]:
         path = self._file.path
         return AutoModelForCausalLM.from_pretrained(
-            path.parent, gguf_file=str(path), device_map=device, output_loading_info=True, **self._settings(dtype)
+            path.parent,
+            gguf_file=str(path),
+            device_map=device,
+            output_loading_info=True,
+            use_kernels=False,
+            **self._settings(dtype),
         )
 
     def _refusal(self, error: ValueError) -> StartupError:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tokenport_server.decoder.low_rank import LayerHooks
 from tokenport_server.fallback.dynamic_rope import DynamicRope
@@ -45,6 +46,15 @@ class OwnCacheModel:
         _, cache = self._call([0], 0, 1, None, 1, 0)
         parts = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values")]
         return sum(part.nbytes for part in parts if part is not None)
+
+    @property
+    def state_bytes(self) -> int:
+        """Measured: what a sequence's cache holds whatever its length, such as a recurrent layer's state."""
+        _, cache = self._call([0], 0, 1, None, 1, 0)
+        holders = [cache, *getattr(cache, "layers", ())]
+        held = tree_leaves([getattr(holder, "__dict__", holder) for holder in holders])
+        total = sum(each.nbytes for each in held if isinstance(each, Tensor) and each.numel() > 1)  # not its counters
+        return total - self.kv_bytes_per_token
 
     def extend(self, key: Hashable, tokens: list[int], start: int, end: int, logit_rows: int, prompt: int) -> Tensor:
         """Read `tokens[start:end]` into the cache that `key` names. Returns float32 logits, [logit_rows, vocab].

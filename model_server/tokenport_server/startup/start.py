@@ -169,7 +169,7 @@ def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tu
     if options.adapter:
         adapters.keep_to(options.adapter, applied=facts.adapter_applied)
     context = choose_context(options.context_length, facts.max_positions)
-    sequence_bytes = logit_bytes(facts.vocab_size)
+    sequence_bytes = logit_bytes(facts.vocab_size) + (model.state_bytes if isinstance(model, OwnCacheModel) else 0)
     gpu, eight_bit = device.type == "cuda", bool(options.kv_cache_dtype)
     layout = (
         CacheLayout(model.kv_bytes_per_token) if isinstance(model, OwnCacheModel) else model.cache_layout(eight_bit)
