@@ -132,6 +132,17 @@ def largest_gap(decoder, models, steps, slots=None, allocate=True):
     return torch.cat(gaps).max().item()
 
 
+def assert_same_bits_in_any_batch(decoder, first_steps):
+    """Sequence 0's next four rows: alone and one by one, and then as one chunk among other sequences' rows."""
+    start = first_steps[-1][0][0][1]
+    alone = [({0: (position, position + 1)}, None) for position in range(start, start + 4)]
+    crowded = ({1: (0, 3), 0: (start, start + 4), 2: (0, 1)}, [3, 4, 5, 6])
+    _, batches, capacity = batches_of([*first_steps, *alone, crowded])
+    decoder.allocate(capacity)
+    *one_by_one, together = [decoder.forward(batch).clone() for batch in batches][len(first_steps) :]
+    assert torch.equal(torch.cat(one_by_one), together)
+
+
 class DecoderChecks:
     @pytest.mark.parametrize("name", CASES)
     def test_every_case_matches_transformers(self, build, device, steps, name):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.decoder.cases import described
-from tests.decoder.device_checks import SHRINKING, DecoderChecks
+from tests.decoder.cases import case_model, described
+from tests.decoder.device_checks import ROUNDINGS, SHRINKING, DecoderChecks, assert_same_bits_in_any_batch, rounded
 from tests.kernels.batches import pack, scattered_tables
 from tests.kernels.checks import KernelChecks, TritonChecks, assert_close, plain_attention
 from tests.kernels.draws import DrawChecks
@@ -69,6 +69,14 @@ class TestGraphedDecoder(DecoderChecks):
     @pytest.fixture
     def steps(self):
         return SHRINKING
+
+
+@pytest.mark.parametrize(("name", "rounding"), [("llama", None), ("gemma4_text", None), ("gpt_oss", "table")])
+def test_repeatable_kernels_give_the_same_bits_in_any_batch(kernels, name, rounding):
+    model = case_model(name, dtype=torch.bfloat16)
+    held = rounded(model, ROUNDINGS[rounding], "cuda") if rounding else described(model, device="cuda")
+    decoder = with_graphs(DeviceDecoder(*held, select_kernels("cuda", True)))
+    assert_same_bits_in_any_batch(decoder, [({0: (0, 94)}, [])])
 
 
 def test_steps_queue_up_with_no_wait_and_keep_their_own_inputs(kernels):

@@ -29,7 +29,8 @@ def tensors_in(holder):
     if isinstance(holder, torch.Tensor):
         return {holder}
     ours = type(holder).__module__.startswith("tokenport_server") and hasattr(holder, "__dict__")
-    parts = vars(holder).values() if ours else holder if isinstance(holder, list) else ()
+    named = vars(holder) if ours else holder
+    parts = named.values() if isinstance(named, dict) else named if isinstance(named, list | tuple) else ()
     return set().union(*map(tensors_in, parts))
 
 
