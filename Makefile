@@ -25,9 +25,10 @@ test-clients: .venv/installed-dev
 bench: .venv/installed-bench
 	$(VENV)/python benchmarks/compare.py $(ARGS)
 
-# The GPU's tests and benchmarks. Once installed, they need no network.
-gpu: .venv/installed-bench
-	$(VENV)/python benchmarks/gpu.py $(ARGS)
+# The GPU's tests and benchmarks. They install nothing: without a .venv, they run on the packages that $(PYTHON) has.
+gpu:
+	PYTHONPATH=$(subst $() ,:,$(abspath cli clients/python gateway model_server telemetry)) \
+		$(firstword $(wildcard $(VENV)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(VENV)/ruff check

@@ -2,8 +2,9 @@
 
     python benchmarks/gpu.py
 
-The default model has Llama-3.1-8B's shape, and needs 64 GB on the GPU. Each part has a process and a time limit of its
-own, so that a part which fails or hangs costs only its own figures. The exit status is 1 unless every aim is met.
+The default models have the shapes of Llama-3.1-8B and Qwen3-30B-A3B, and need 80 GB on the GPU. The tests come first.
+Each part has a process and a time limit of its own, so that a part which fails or hangs costs only its own figures, and
+each result is written as it comes. The exit status is 1 unless every part ran and every aim is met.
 """
 
 import argparse
@@ -20,14 +21,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import engine
 import psutil
 import torch
 from limit import Workload, least_seconds, measure_rates, read_shape
-from servers import NO_SPECULATION, Entrant, started
-from serving import served_rate
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenport_server.options import EngineOptions, Rounding
@@ -43,11 +43,14 @@ class Setup:
     model: str
     device: str
     shrink: int
+    streams: int = 256
+    prefix: str = ""  # of its figures' names
 
     @property
     def workloads(self) -> list[Workload]:
         """One stream, and many."""
-        return [Workload(*(-(-n // self.shrink) for n in sizes)) for sizes in ((1, 128, 128), (256, 512, 256))]
+        sizes = (1, 128, 128), (self.streams, 512, 256)
+        return [Workload(*(-(-n // self.shrink) for n in each)) for each in sizes]
 
     @property
     def context(self) -> int:
@@ -56,19 +59,24 @@ class Setup:
 
 def _tests() -> Figures:
     """Their time goes to compiling kernels, which several processes do side by side."""
-    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "--tb=short", "-n=auto", "--maxprocesses=8"]
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "--tb=short", "-p=no:cacheprovider"]
+    command += ["-n=auto", "--maxprocesses=12"] if find_spec("xdist") else []
     subprocess.run(command, cwd=_ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr, check=True)
     return {}
 
 
-def _limits(setup: Setup) -> Figures:
-    shape, rates = read_shape(setup.model), measure_rates(torch.device(setup.device), 8192 // setup.shrink)
-    name = torch.cuda.get_device_name() if setup.device == "cuda" else setup.device
-    print(f"{name}, torch {torch.__version__}: {rates}", flush=True)
-    return {("limit", work): work.streams * work.output / least_seconds(shape, work, rates) for work in setup.workloads}
+def _limits(*setups: Setup) -> Figures:
+    device = setups[0].device
+    rates, figures = measure_rates(torch.device(device), 8192 // setups[0].shrink), {}
+    print(f"{torch.cuda.get_device_name() if device == 'cuda' else device}, torch {torch.__version__}: {rates}")
+    for setup in setups:
+        shape = read_shape(setup.model)
+        for work in setup.workloads:
+            figures[f"{setup.prefix}limit", work] = work.streams * work.output / least_seconds(shape, work, rates)
+    return figures
 
 
-def _engine(setup: Setup, quantize: Rounding | None, workloads: list[Workload]) -> Figures:
+def _engine(setup: Setup, quantize: Rounding | None, workloads: list[Workload], repeatable: bool = False) -> Figures:
     options = EngineOptions(
         path=setup.model,
         device=setup.device,
@@ -78,16 +86,20 @@ def _engine(setup: Setup, quantize: Rounding | None, workloads: list[Workload]) 
         max_sequences=workloads[-1].streams,
         random_weights=True,
         speculation=False,
+        repeatable=repeatable,
     )
     info, rates = engine.measure(options, workloads, _ROUNDS)
     if info.runner != "fused":
-        raise RuntimeError(f"The model fell back to the {info.runner} path.")
-    return {
-        (quantize or "bfloat16", work): statistics.median(each) for work, each in zip(workloads, rates, strict=True)
-    }
+        raise RuntimeError(f"The model fell back to the {info.runner} runner.")
+    name = setup.prefix + ("repeatable" if repeatable else quantize or "bfloat16")
+    return {(name, work): statistics.median(each) for work, each in zip(workloads, rates, strict=True)}
 
 
 def _served(setup: Setup) -> Figures:
+    # Imported here, so that a machine without gRPC or the gateway's libraries loses only this part.
+    from servers import NO_SPECULATION, Entrant, started
+    from serving import served_rate
+
     flags = ["--random-weights", NO_SPECULATION, "--dtype=bfloat16", f"--device={setup.device}"]
     flags += [f"--context-length={setup.context}", f"--max-sequences={setup.workloads[-1].streams}"]
     vocabulary, figures = read_shape(setup.model).vocabulary, {}
@@ -129,13 +141,16 @@ def _apart(part: Callable[[], Figures], seconds: float) -> Figures | None:
             return None
 
 
-def table(figures: Figures, one: Workload, many: Workload) -> tuple[str, bool]:
-    """Markdown, and whether every aim is met."""
+def table(figures: Figures, dense: Setup, mixture: Setup) -> tuple[str, bool]:
+    """Markdown, and whether every aim is met. The repeatable kernels' aim is what would make them the default."""
+    one, many = dense.workloads
     aims = [
         ("bfloat16", one, "limit", 0.85),
         ("bfloat16", many, "limit", 0.75),
         ("fp8", many, "bfloat16", 1.4),
         ("q4", one, "bfloat16", 2.0),
+        *(("mixture bfloat16", work, "mixture limit", 0.6) for work in mixture.workloads),
+        *(("repeatable", work, "bfloat16", 0.9) for work in (one, many)),
         *((name, work, "bfloat16", 0.95) for name in ("gRPC", "gateway") for work in (one, many)),
         *(("bfloat16", work, "generate", 1.0) for work in (one, many)),
     ]
@@ -155,39 +170,47 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", default=str(_ROOT / "benchmarks/configs/llama-3.1-8b"), help="a folder with a config.json")
+    add("--mixture", default=str(_ROOT / "benchmarks/configs/qwen3-30b-a3b"), help="the same, with experts")
+    add("--results", type=Path, metavar="FILE", help="rewritten after each part, with all that is known so far")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="a CPU only rehearses: its figures mean nothing")
     add("--shrink", type=engine.positive, default=1, help="divide the streams and their tokens by this")
-    add("--seconds", type=engine.positive, default=460, help="for all the parts together")
-    add("--only", nargs="+", metavar="PART", help="tests, limit, bfloat16, fp8, q4, served or generate")
+    add("--seconds", type=engine.positive, default=570, help="for all the parts together")
+    add("--only", nargs="+", metavar="PART", help="such as tests, limit, bfloat16, mixture or served")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch sees no CUDA GPU.")
     setup = Setup(options.model, options.device, options.shrink)
+    mixture = Setup(options.mixture, options.device, options.shrink, streams=64, prefix="mixture ")
     one, many = setup.workloads
     parts: dict[str, Callable[[], Figures]] = {
         "tests": _tests,
-        "limit": partial(_limits, setup),
+        "limit": partial(_limits, setup, mixture),
         "bfloat16": partial(_engine, setup, None, [one, many]),
+        "mixture": partial(_engine, mixture, None, mixture.workloads),
         "fp8": partial(_engine, setup, "fp8", [many]),
         "q4": partial(_engine, setup, "q4", [one]),
+        "repeatable": partial(_engine, setup, None, [one, many], repeatable=True),
         "served": partial(_served, setup),
         "generate": partial(_transformers, setup),
     }
     if unknown := set(options.only or ()) - set(parts):
-        parser.error(f"there is no part called {unknown.pop()!r}")
+        parser.error(f"there is no part called {unknown.pop()!r}; there are {', '.join(parts)}")
 
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     figures: Figures = {}
-    failed, deadline = [], time.monotonic() + options.seconds
+    failed, log, deadline = [], [], time.monotonic() + options.seconds
     for name in options.only or parts:
         began = time.monotonic()
-        found = _apart(parts[name], min(options.seconds / 3, deadline - began))
+        found = _apart(parts[name], min(options.seconds / (1 if options.only else 3), deadline - began))
         said = "; ".join(f"{what}, {work}: {rate:,.1f} tokens/s" for (what, work), rate in (found or {}).items())
-        print(f"{name} took {time.monotonic() - began:.0f} s. {said}", file=sys.stderr)
+        log.append(f"{name} {'failed' if found is None else 'ended'} after {time.monotonic() - began:.0f} s. {said}")
+        print(log[-1], file=sys.stderr, flush=True)
         figures |= found or {}
         if found is None:
             failed.append(name)
-    text, met = table(figures, one, many)
+        if options.results:
+            options.results.write_text("\n\n".join([*log, table(figures, setup, mixture)[0]]) + "\n", encoding="utf-8")
+    text, met = table(figures, setup, mixture)
     print(text)
     sys.exit(f"These parts failed: {', '.join(failed)}." if failed else not met)
 

@@ -33,7 +33,8 @@ _LOGITS, _STEP_TOKENS = 8, 8192
 def idle_engine(streams: int, context: int) -> Engine:
     decoder: Any = SimpleNamespace(
         device=torch.device("cpu"),
-        shape=SimpleNamespace(vocab=_LOGITS),
+        vocab=_LOGITS,
+        adapter_layout=0,
         allocate=lambda capacity: None,
         forward=lambda batch: torch.zeros(len(batch.logit_rows), _LOGITS),
         run=lambda batch: torch.zeros(len(batch.tokens), _LOGITS),
@@ -45,11 +46,11 @@ def idle_engine(streams: int, context: int) -> Engine:
     return Engine(runner, Limits(blocks, streams, _STEP_TOKENS))
 
 
-def step_milliseconds(streams: int, prompt: int, output: int) -> list[float]:
-    """Of the steps in which every stream makes a token."""
-    engine, rng, times = idle_engine(streams, prompt + output), random.Random(0), []
+def step_milliseconds(streams: int, prompt: int, output: int, longest: int) -> list[float]:
+    """Of the steps in which every stream makes a token. The first stream's prompt is the `longest`."""
+    engine, rng, times = idle_engine(streams, longest + output), random.Random(0), []
     for seed in range(streams):
-        tokens = rng.choices(range(100_000), k=prompt)
+        tokens = rng.choices(range(100_000), k=prompt if seed else longest)
         engine.add(seed, TokenRequest(prompt=tokens, max_tokens=output, sampling=Sampling(seed=seed), choices={0: []}))
     while engine.busy:
         start = time.thread_time()
@@ -63,11 +64,12 @@ def step_milliseconds(streams: int, prompt: int, output: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 256], help="512 tokens in and 256 out each")
+    parser.add_argument("--longest", type=int, default=512, help="tokens in the first stream's prompt")
     options = parser.parse_args()
     torch.set_num_threads(1)
     gc.freeze()  # as the engine's process does
     for streams in options.streams:
-        times = step_milliseconds(streams, 512, 256)
+        times = step_milliseconds(streams, 512, 256, max(options.longest, 512))
         median, high = statistics.median(times), statistics.quantiles(times, n=100)[-1]
         print(f"{streams} streams: {median:.2f} ms a step (mean {statistics.mean(times):.2f}, p99 {high:.2f})")
 

@@ -24,13 +24,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a dense model must read and multiply."""
+    """What a model must read and multiply."""
 
     vocabulary: int
     body: int  # weights that every token meets
     head: int  # weights that only a row with logits meets
     attention: int  # multiplications for each pair of a query and a key, over all layers
     kv: int  # values kept for each token
+    experts: int = 0  # weights of all routed experts, which are not in `body`
+    chosen: float = 0.0  # the share of them that one token meets
 
 
 def read_shape(path: str) -> Shape:
@@ -40,12 +42,15 @@ def read_shape(path: str) -> Shape:
     heads, layers = config.num_attention_heads, config.num_hidden_layers
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     tables = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    experts = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
     return Shape(
         vocabulary=config.vocab_size,
-        body=sum(weight.numel() for weight in model.base_model.parameters()) - tables,
+        body=sum(weight.numel() for weight in model.base_model.parameters()) - tables - experts,
         head=model.get_output_embeddings().weight.numel(),
         attention=2 * layers * heads * head_size,
         kv=2 * layers * getattr(config, "num_key_value_heads", heads) * head_size,
+        experts=experts,
+        chosen=config.num_experts_per_tok / config.num_local_experts if experts else 0.0,
     )
 
 
@@ -62,8 +67,13 @@ def least_seconds(shape: Shape, work: Workload, rates: Rates) -> float:
     """With 16-bit weights: one prefill of all prompts, which gives the first tokens, and then the decode steps."""
 
     def step(rows: int, context: int, pairs: float) -> float:
-        read = 2 * (shape.body + shape.head + work.streams * context * shape.kv)
-        flops = 2 * work.streams * (rows * shape.body + shape.head + pairs * shape.attention)
+        reached = 1 - (1 - shape.chosen) ** (work.streams * rows)  # the share of experts, if rows choose them evenly
+        read = 2 * (shape.body + reached * shape.experts + shape.head + work.streams * context * shape.kv)
+        flops = (
+            2
+            * work.streams
+            * (rows * (shape.body + shape.chosen * shape.experts) + shape.head + pairs * shape.attention)
+        )
         return max(read / rates.bandwidth, flops / rates.flops)
 
     decoding = sum(step(1, context, context) for context in range(work.input + 1, work.input + work.output))
