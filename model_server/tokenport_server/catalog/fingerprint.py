@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -53,7 +54,7 @@ class ModelFiles:
         if engine.adapter:
             self._settings.append(Path(engine.adapter, ADAPTER_CONFIG))
             self._others.append(adapter_weights_file(Path(engine.adapter)))
-        words = [word for argument in engine.llama_args for word in re.split("[ =]", argument, maxsplit=1)]
+        words = [word for argument in engine.llama_args for word in _words(argument)]
         self._llama_flags = [word for word in words if not _is_gguf_file(word)]
         self._others += [Path(word) for word in words if _is_gguf_file(word)]  # such as its --lora
         self._identities = {file: identity(file) for file in (*self._settings, *self._others)}
@@ -98,6 +99,12 @@ def _engine_settings(options: EngineOptions, info: EngineInfo) -> list[Any]:
         name: value for name, value in asdict(options).items() if name not in _LEFT_OUT and value != defaults[name]
     }
     return [given, info.device.partition(":")[0], info.dtype, info.quantization, info.runner]
+
+
+def _words(argument: str) -> list[str]:
+    """Each file is a word of its own, also in a list such as --lora-scaled=~/a.gguf:0.5,b.gguf:1."""
+    halves = re.split("[ =]", argument, maxsplit=1)
+    return [os.path.expanduser(word) for half in halves for word in re.split(r"(?i),|(?<=\.gguf):", half)]
 
 
 def _is_gguf_file(word: str) -> bool:
