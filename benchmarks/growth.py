@@ -24,7 +24,7 @@ from tokenport_gateway.server import create_server, listen
 from tokenport_server.backends.streams import Streams
 from tokenport_server.backends.worker import Inbox, run_engine
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.engine import scheduler
 from tokenport_server.engine.constraint import Grammars
@@ -33,7 +33,7 @@ from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk, Outcome
 from tokenport_server.files.locating import locate
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.options import EngineInfo, EngineOptions, ModelOptions
 from tokenport_server.rpc.server import RpcServer
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template

@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,30 +10,12 @@ import click
 
 from tokenport._hosts import ANY_HOST, AllowedHosts, host_name
 from tokenport._keys import check_key
-from tokenport_cli.flags import Command, option, section, stacked
-from tokenport_cli.values import GUARD_FILE, KEY, first_key, host_pattern
+from tokenport_cli.flags import option, stacked
+from tokenport_cli.values import GUARD_FILE, first_key
 from tokenport_telemetry.logs import as_line
 
 if TYPE_CHECKING:
     from tokenport import Tls
-
-access_flags = section(
-    "Access",
-    option(
-        "--api-key", type=KEY, multiple=True, metavar="KEY", help="A key that callers must send. Repeat it for several."
-    ),
-    option("--api-key-file", type=GUARD_FILE, metavar="FILE", help="More such keys, one to a line."),
-    option("--tls-cert", type=GUARD_FILE, metavar="FILE", help="Serve over TLS, with this PEM certificate chain."),
-    option("--tls-key", type=GUARD_FILE, metavar="FILE", help="The private key of --tls-cert."),
-    option(
-        "--allowed-host",
-        type=host_pattern,
-        metavar="NAME",
-        multiple=True,
-        help="A name that HTTP answers to, besides localhost and IP addresses; * means any. Repeat it for several.",
-        show_default="any, unless --host is a loopback address",
-    ),
-)
 
 caller_key_option = option("--api-key", type=first_key, metavar="KEY", help="The key that the server asks for.")
 
@@ -43,10 +25,6 @@ caller_tls_flags = stacked(
     option("--cert", type=GUARD_FILE, metavar="FILE", help="A certificate to show, for mutual TLS."),
     option("--cert-key", type=GUARD_FILE, metavar="FILE", help="The private key of --cert."),
 )
-
-
-def admin_key_option(allows: str) -> Callable[[Command], Command]:
-    return section("Access", option("--admin-key", type=KEY, metavar="KEY", help=allows, show_default="off"))
 
 
 def read_caller_tls(tls: bool, ca: str | None, cert: str | None, cert_key: str | None) -> "Tls | None":

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, which then runs first)
-import dataclasses
 import threading
 import weakref
 from contextlib import suppress
@@ -11,17 +10,16 @@ from typing import Any, Self
 
 from tokenport_cli.addresses import Address
 from tokenport_cli.banner import banner
-from tokenport_cli.keywords import check_name, defaults, keyword, read_keywords
-from tokenport_cli.model_settings import model_flags, model_options, running_flags
+from tokenport_cli.model_settings import MODEL_SETTINGS, model_options
 from tokenport_cli.running import serve_until
-from tokenport_cli.serve import serve
-from tokenport_cli.site import Site
+from tokenport_cli.settings import find, read_values, unknown
+from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Site
 from tokenport_server.catalog.catalog import Catalog
 from tokenport_server.catalog.load_lent import LentModel
-from tokenport_server.catalog.load_model import ModelOptions
 from tokenport_server.catalog.loras import Loras
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import StartupError
+from tokenport_server.options import LOADING, ModelOptions
 from tokenport_server.text.model import ServedModel
 
 _START_SECONDS = 2  # for another thread that is about to call `start`
@@ -156,20 +154,15 @@ class _Run:
 
 
 def _read_flags(given: dict[str, Any], name: str) -> tuple[ModelOptions, Site]:
-    site_fields = [field.name for field in dataclasses.fields(Site)]
-    usable = {*site_fields, *(flag.name for flag in running_flags())}
-    flags = {keyword(flag): flag for flag in serve.params}
+    known = [*MODEL_SETTINGS, *SITE_SETTINGS, *PROCESS_SETTINGS]
     for key in given:
-        try:
-            check_name(key, flags)
-        except ValueError as error:
-            raise TypeError(f"The keyword {error}") from None
-        if flags[key.replace("_", "-")].name not in usable:
+        if not (setting := find(known, key)):
+            raise TypeError(f"The keyword {unknown(key, [each.key for each in known])}")
+        if setting.flag.section == LOADING or setting in PROCESS_SETTINGS:
             raise TypeError(f"The keyword {key!r} is for `tokenport serve` only: this model is already loaded.")
-    values = defaults(serve.params) | read_keywords(serve.params, given)
-    model = {str(flag.name): values[str(flag.name)] for flag in model_flags()}
-    model["name"] = model["name"] or name
-    return model_options(name, **model), Site(**{key: values[key] for key in site_fields})
+    values = read_values(known, given)
+    site = Site(**{setting.field: values.pop(setting.field) for setting in SITE_SETTINGS if setting.field in values})
+    return model_options(name, **{"name": name} | values), site
 
 
 def _wait(event: threading.Event) -> None:

@@ -10,8 +10,6 @@ import click
 
 from tokenport._keys import key_metadata
 from tokenport_cli.access import (
-    access_flags,
-    admin_key_option,
     allowed_hosts,
     read_caller_tls,
     read_keys,
@@ -20,16 +18,13 @@ from tokenport_cli.access import (
 from tokenport_cli.addresses import Address
 from tokenport_cli.flags import (
     SectionedCommand,
-    cors_origin_option,
-    grace_period_option,
-    host_option,
-    limit_flags,
-    log_format_option,
     option,
     section,
 )
 from tokenport_cli.lifeline import at_end_of_input
-from tokenport_cli.values import COUNT, FIRST_KEY, GUARD_FILE, PORT, WAIT, host_and_port
+from tokenport_cli.settings import flags_for, pick, settings_of
+from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Access
+from tokenport_cli.values import COUNT, FIRST_KEY, GUARD_FILE, WAIT, host_and_port
 from tokenport_cli.workers import run_workers
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.errors import StartupError
@@ -74,13 +69,15 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     metavar="SECONDS",
     help="How long a call that has lost its replica waits for another.",
 )
-@grace_period_option("How long open requests get to finish after SIGTERM.")
-@host_option("The address to listen on.")
-@option("--port", type=PORT, default=8000, help="The port to listen on; 0 picks a free one.")
+@flags_for(
+    [
+        pick(PROCESS_SETTINGS, "grace_period", "How long open requests get to finish after SIGTERM."),
+        *(pick(SITE_SETTINGS, field) for field in ("host", "port", "cors_origin")),
+        pick(SITE_SETTINGS, "admin_key", "Allows POST /shutdown, which stops this gateway."),
+        *settings_of(Access),
+    ]
+)
 @option("--workers", type=COUNT, default=1, help="Processes that share the port; one uses one core.")
-@cors_origin_option
-@admin_key_option("Allows POST /shutdown, which stops this gateway.")
-@access_flags
 @section(
     "Access to the model servers",
     option("--backend-key", type=FIRST_KEY, metavar="KEY", help="The API key that the model servers ask for."),
@@ -102,8 +99,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     ),
     option("--backend-cert-key", type=GUARD_FILE, metavar="FILE", help="The private key of --backend-cert."),
 )
-@limit_flags(HttpLimits)
-@log_format_option
+@flags_for([*settings_of(HttpLimits), pick(PROCESS_SETTINGS, "log_format")])
 @click.option("--model-server-metrics-port", type=int, hidden=True)
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(

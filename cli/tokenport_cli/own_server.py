@@ -16,6 +16,7 @@ from typing import Literal, TextIO, cast
 
 import click
 
+from tokenport_cli.flags import variable_for
 from tokenport_cli.lifeline import at_end_of_input
 from tokenport_cli.main import main
 from tokenport_cli.screen import is_watched, note
@@ -36,14 +37,14 @@ def own_server(
     command: Literal["model-server", "serve"], model: str, flags: Sequence[str] = ()
 ) -> Iterator[tuple[str, str]]:
     """Its address, for gRPC or else for HTTP, and its key. Its output is shown only if it fails, as a ValueError."""
-    from tokenport_cli.model_settings import model_flags
+    from tokenport_cli.model_settings import MODEL_SETTINGS
 
     ports, address_line = _COMMANDS[command]
     if is_watched():
         note(f"Starting {model}. The first start also downloads it and compiles the kernels.")
     key = secrets.token_urlsafe()  # other users of this machine can reach its port
     # Variables that are meant for another server, such as its ports and certificates, must not reach this one.
-    wanted = {flag.envvar for flag in model_flags()}
+    wanted = {variable_for(setting.key) for setting in MODEL_SETTINGS}
     env = {name: value for name, value in os.environ.items() if name in wanted or not name.startswith("TOKENPORT_")}
     # In a session of its own, it does not get the Ctrl-C that stops an answer.
     with subprocess.Popen(

@@ -22,10 +22,12 @@ from tokenport_cli.site import Site
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.backends.spawning import Spawner
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.catalog.loras import Loras
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import StartupError
+from tokenport_server.files.locating import check_findable
+from tokenport_server.options import ModelOptions
 from tokenport_server.rpc.access import server_credentials
 from tokenport_server.rpc.metrics_port import metrics_port
 from tokenport_server.rpc.request_log import RequestLog
@@ -66,6 +68,8 @@ def run(
 
     status = 0
     try:
+        for options in () if preload else models:
+            _check_paths(options)
         catalog = Catalog(loaders, limits, preload, Loras(models))
         loop.run_until_complete(serve_until(stopping, catalog, site, announce))
     except StartupError as error:
@@ -75,6 +79,17 @@ def run(
     with suppress(OSError):  # such as a full disk under the output
         sys.stdout.flush()
     os._exit(status)
+
+
+def _check_paths(options: ModelOptions) -> None:
+    """Of a model that loads on demand, which would otherwise leave a healthy server that cannot answer for it."""
+    others = [options.base, options.engine.draft_model, *(path for _, path in options.adapters)]
+    try:
+        check_findable(options.engine.path, options.revision)
+        for path in filter(None, others):
+            check_findable(path)
+    except StartupError as error:
+        raise StartupError(f"In [models.{options.name}]: {error}") from None
 
 
 async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_ready: OnReady) -> None:

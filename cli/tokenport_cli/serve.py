@@ -1,128 +1,75 @@
 """The commands that load a model: `serve` and `model-server`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from tokenport_cli.access import access_flags, admin_key_option
-from tokenport_cli.config import read_config, read_settings
-from tokenport_cli.flags import (
-    SectionedCommand,
-    cors_origin_option,
-    grace_period_option,
-    host_option,
-    limit_flags,
-    log_format_option,
-    model_argument,
-    option,
-    parameters,
-    section,
-    stacked,
-)
-from tokenport_cli.model_settings import model_flags, model_options, with_model_flags
-from tokenport_cli.site import Site
-from tokenport_cli.values import COUNT, GUARD_FILE, PORT, file_path
+from tokenport_cli.config import Config, read_config
+from tokenport_cli.flags import SectionedCommand, model_argument, option, section
+from tokenport_cli.model_settings import MODEL_SETTINGS, model_options
+from tokenport_cli.settings import flags_for, pick, settings_of
+from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Process, Site
+from tokenport_cli.values import file_path
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.backends.spawning import Spawner
 from tokenport_server.limits import RequestLimits
 from tokenport_telemetry.logs import set_up_logs
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OF_THE_GATEWAY = {"port", "cors_origin", *(setting.field for setting in settings_of(HttpLimits))}
+_OF_THE_GATEWAY -= {setting.field for setting in settings_of(RequestLimits)}
+_OF_A_MODEL_SERVER = [
+    replace(pick(SITE_SETTINGS, "grpc_port"), key="port"),
+    *(setting for setting in SITE_SETTINGS if setting.field not in {*_OF_THE_GATEWAY, "grpc_port"}),
+]
 
-
-_residency_flags = stacked(
-    option("--max-loaded", type=COUNT, help="The most models in memory at once.", show_default="all that fit"),
-    option(
-        "--idle-unload",
-        type=COUNT,
-        metavar="SECONDS",
-        help="Unload a model that has had no request for this long.",
-        show_default="never",
-    ),
-)
-
-_server_flags = stacked(
-    grace_period_option("How long open calls get to finish after SIGTERM. The rest then move to another replica."),
-    section(
-        "Several models",
-        option(
-            "--config", type=file_path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."
-        ),
-        _residency_flags,
-    ),
-    section(
-        "Logs and metrics",
-        option("--request-log", metavar="FILE", help="Write a JSON line for each request; rotated daily, 30 are kept."),
-        option("--log-content", is_flag=True, help="Put prompts, grammars and answers in the request log too."),
-        log_format_option,
-        option("--metrics-port", type=PORT, help="Serve the model server's metrics on this port, at /metrics."),
-    ),
-    admin_key_option("Allows loading and unloading by RPC, and POST /shutdown."),
+_config_option = section(
+    "Several models",
+    option("--config", type=file_path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
 )
 
 
-_guard_flags = section(
-    "Access",
-    access_flags,
-    option(
-        "--tls-client-ca",
-        type=GUARD_FILE,
-        metavar="FILE",
-        help="Mutual TLS: gRPC callers must have a certificate that it signed.",
-    ),
-    option("--health-port", type=PORT, help="Also serve gRPC health, and nothing else, on this port without TLS."),
-)
-
-
-def _top_flags() -> list[click.Parameter]:
-    """Those that the top of a TOML file may set."""
-    return parameters(_residency_flags, _guard_flags, limit_flags(RequestLimits, HttpLimits))
-
-
-def _run(config: Path | None, grace_period: float, log_format: str, **given: Any) -> None:
-    set_up_logs(log_format)
-    if given["log_content"] and not given["request_log"]:
-        raise click.UsageError("--log-content needs --request-log.")
-    shared = {key: given.pop(key) for key in ("model", *(str(flag.name) for flag in model_flags()))}
-    if config is None:
-        tables: list[dict[str, Any]] = [{"model": shared["model"] or _DEFAULT_MODEL}]
-    elif shared["model"] or shared["name"]:
+def _run(config: Path | None, model: str | None, **given: Any) -> None:
+    """`given` has no port if there is no gateway."""
+    shared = {setting.field: given.pop(setting.field) for setting in MODEL_SETTINGS}
+    if config and (model or shared["name"]):
         raise click.UsageError("--config names the models, so give neither MODEL nor --name with it.")
-    else:
-        try:
-            tables = read_config(config, model_flags(), _top_flags())
-            source = click.get_current_context().get_parameter_source
-            settings = read_settings(config, _top_flags())
-            given |= {key: value for key, value in settings.items() if source(key) is ParameterSource.DEFAULT}
-        except ValueError as error:
-            raise click.ClickException(f"{config}: {error}") from None
-    if shared["adapters"] and len(tables) > 1:
+    try:
+        read = read_config(config) if config else Config({}, [{"model": model or _DEFAULT_MODEL}])
+    except ValueError as error:
+        raise click.ClickException(f"{config}: {error}") from None
+    if "port" not in given and "port" in read.server:  # a file that is not meant for `serve` too has only one port
+        read.server.setdefault("grpc_port", read.server["port"])
+    source = click.get_current_context().get_parameter_source
+    given |= {field: value for field, value in read.server.items() if source(field) is ParameterSource.DEFAULT}
+    process = Process(**{setting.field: given.pop(setting.field) for setting in PROCESS_SETTINGS})
+    site = Site(port=given.pop("port", None), **given)
+    set_up_logs(process.log_format)
+    if site.log_content and not site.request_log:
+        raise click.UsageError("--log-content needs --request-log.")
+    if shared["adapters"] and len(read.models) > 1:
         raise click.UsageError('An adapter has one base. In that model\'s table, write adapter = { NAME = "PATH" }.')
     spawner = Spawner(ahead=config is None and shared["engine"] != "llama.cpp" and not shared["llama_url"])
     from tokenport_cli.running import run
     from tokenport_server.catalog.residency import Limits
 
-    models = [model_options(**shared | table) for table in tables]
-    limits = Limits(given.pop("max_loaded"), given.pop("idle_unload"))
-    run(models, spawner, limits, preload=config is None, grace_seconds=grace_period, site=Site(**given))
+    models = [model_options(**shared | table) for table in read.models]
+    limits = Limits(process.max_loaded, process.idle_unload)
+    run(models, spawner, limits, preload=config is None, grace_seconds=process.grace_period, site=site)
 
 
 @click.command(cls=SectionedCommand)
 @model_argument
-@host_option("The address that both ports listen on.")
-@option("--port", type=PORT, default=8000, help="The port of the OpenAI API; 0 picks a free one.")
-@option("--grpc-port", type=PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
-@cors_origin_option
-@with_model_flags
-@_server_flags
-@_guard_flags
-@limit_flags(RequestLimits, HttpLimits)
+@flags_for(MODEL_SETTINGS)
+@_config_option
+@flags_for([*SITE_SETTINGS, *PROCESS_SETTINGS])
 def serve(**given: Any) -> None:
     """Serve a model over gRPC and HTTP, with a playground.
 
-    MODEL is a hub id, a folder, a PEFT adapter, or a GGUF file: a path or org/name:file.gguf.
+    MODEL is a hub id, a folder, a PEFT adapter, or a GGUF file: a path, org/name:file.gguf or org/name:Q4_K_M.
     It may also be in TOKENPORT_MODEL. The default is HuggingFaceTB/SmolLM2-360M-Instruct.
     """
     _run(**given)
@@ -130,18 +77,15 @@ def serve(**given: Any) -> None:
 
 @click.command("model-server", cls=SectionedCommand)
 @model_argument
-@host_option("The address to listen on.")
-@option("--port", type=PORT, default=50051, help="The port of the gRPC API; 0 picks a free one.")
-@with_model_flags
-@_server_flags
-@_guard_flags
-@limit_flags(RequestLimits)
-def model_server(port: int, **given: Any) -> None:
+@flags_for(MODEL_SETTINGS)
+@_config_option
+@flags_for([*_OF_A_MODEL_SERVER, *PROCESS_SETTINGS])
+def model_server(**given: Any) -> None:
     """Serve a model over gRPC only.
 
-    MODEL is a hub id, a folder, a PEFT adapter, or a GGUF file: a path or org/name:file.gguf.
+    MODEL is a hub id, a folder, a PEFT adapter, or a GGUF file: a path, org/name:file.gguf or org/name:Q4_K_M.
     It may also be in TOKENPORT_MODEL.
     """
     if not (given["model"] or given["config"]):
         raise click.UsageError("Give a MODEL, or --config.")
-    _run(grpc_port=port, **given)
+    _run(**given)

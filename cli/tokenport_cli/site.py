@@ -1,31 +1,68 @@
-"""The settings of a model server, and of the gateway that `serve` puts in front of it."""
+"""What an operator chooses about a server, apart from its models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Literal
 
+from tokenport_cli.settings import settings_of
 from tokenport_gateway.limits import HttpLimits
 from tokenport_server.limits import RequestLimits
+from tokenport_server.options import Flag
+
+_access, _logs = partial(Flag, section="Access"), partial(Flag, section="Logs and metrics")
+_several = partial(Flag, section="Several models")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site(RequestLimits, HttpLimits):
-    """What an operator chooses about a server, apart from its models. The fields are named for the flags."""
+class Access:
+    """Of a port, in either tier."""
 
-    host: str
-    grpc_port: int
-    port: int | None = None  # None: there is no gateway
-    cors_origin: Sequence[str] = ()
-    allowed_host: Sequence[str] = ()
-    admin_key: str | None
-    request_log: str | None
-    log_content: bool
-    api_key: Sequence[str] = ()
-    api_key_file: str | None = None
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_client_ca: str | None = None
-    health_port: int | None = None
-    metrics_port: int | None = None
+    api_key: Annotated[Sequence[str], _access("A key that callers must send. Repeat it for several.", "key")] = ()
+    api_key_file: Annotated[str | None, _access("More such keys, one to a line.", "secret file")] = None
+    tls_cert: Annotated[str | None, _access("Serve over TLS, with this PEM certificate chain.", "secret file")] = None
+    tls_key: Annotated[str | None, _access("The private key of --tls-cert.", "secret file")] = None
+    allowed_host: Annotated[
+        Sequence[str],
+        _access(
+            "A name that HTTP answers to, besides localhost and IP addresses; * means any. Repeat it for several.",
+            "host pattern",
+            default="any, unless --host is a loopback address",
+        ),
+    ] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(RequestLimits, HttpLimits, Access):
+    """Of a model server, and of the gateway that `serve` and `Server` put in front of it."""
+
+    host: Annotated[str, Flag("The address to listen on.", "host")] = "127.0.0.1"
+    # With None, there is no gateway.
+    port: Annotated[int | None, Flag("The port of the OpenAI API; 0 picks a free one.", "port")] = 8000
+    grpc_port: Annotated[int, Flag("The port of the gRPC API; 0 picks a free one.", "port")] = 50051
+    cors_origin: Annotated[
+        Sequence[str],
+        Flag(
+            "A web origin that may call the API, besides localhost and editors; * means any. Repeat it for several.",
+            metavar="ORIGIN",
+        ),
+    ] = ()
+    request_log: Annotated[
+        str | None, _logs("Write a JSON line for each request; rotated daily, 30 are kept.", "file")
+    ] = None
+    log_content: Annotated[bool, _logs("Put prompts, grammars and answers in the request log too.")] = False
+    metrics_port: Annotated[
+        int | None, _logs("Serve the model server's metrics on this port, at /metrics.", "port")
+    ] = None
+    admin_key: Annotated[
+        str | None, _access("Allows loading and unloading by RPC, and POST /shutdown.", "key", default="off")
+    ] = None
+    tls_client_ca: Annotated[
+        str | None, _access("Mutual TLS: gRPC callers must have a certificate that it signed.", "secret file")
+    ] = None
+    health_port: Annotated[
+        int | None, _access("Also serve gRPC health, and nothing else, on this port without TLS.", "port")
+    ] = None
 
     @property
     def has_keys(self) -> bool:
@@ -34,3 +71,23 @@ class Site(RequestLimits, HttpLimits):
     @property
     def scheme(self) -> str:
         return "https" if self.tls_cert else "http"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """Of a command, which has its process to itself."""
+
+    grace_period: Annotated[
+        float, Flag("How long open calls get to finish after SIGTERM. The rest then move to another replica.", "wait")
+    ] = 25
+    log_format: Annotated[
+        Literal["text", "json"], _logs("json makes every line an object, and adds one for each request.")
+    ] = "text"
+    max_loaded: Annotated[int | None, _several("The most models in memory at once.", default="all that fit")] = None
+    idle_unload: Annotated[
+        int | None,
+        _several("Unload a model that has had no request for this long.", default="never", metavar="SECONDS"),
+    ] = None
+
+
+SITE_SETTINGS, PROCESS_SETTINGS = settings_of(Site), settings_of(Process)

@@ -39,6 +39,27 @@ def byte_size(text: str) -> int:
     raise ValueError(f"{text!r} is not a size such as 2GB or 512MiB.")
 
 
+def size_or_zero(text: str) -> int:
+    return 0 if str(text).strip() == "0" else byte_size(text)
+
+
+def size_text(size: int) -> str:
+    """What `byte_size` reads as this."""
+    units = {"GB": 10**9, "MiB": 2**20, "KiB": 2**10, "": 1}
+    return next(f"{size // unit}{name}" for name, unit in units.items() if size % unit == 0)
+
+
+def named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise ValueError(f"{text!r} is not NAME=PATH.")
+    return name, os.path.expanduser(path)  # not every shell expands it after the sign
+
+
+def folder(text: str) -> str | None:
+    return os.path.abspath(os.path.expanduser(text)) if text else None
+
+
 def file_path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -72,6 +93,12 @@ def host_pattern(text: str) -> str:
     if not re.fullmatch(r"\*|(\*\.)?[\w.:-]+", name, re.ASCII) or "," in text:
         raise ValueError(f"{text!r} is not one name, such as llm.example, *.example or *.")
     return name
+
+
+def fetched_host(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?", host := text.strip().lower()):
+        raise ValueError(f"{text!r} is not a host. Give one such as images.example or images.example:8080.")
+    return host
 
 
 def split_keys(text: str) -> list[str]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
+from tokenport_server.options import Flag
+
 
 @dataclass(frozen=True, kw_only=True)
 class RequestLimits:
@@ -21,7 +23,10 @@ class RequestLimits:
     max_schema_keys: Annotated[int, "The most JSON keys in an output format, or in all tools together."] = 15_000
     max_images: Annotated[int, "The most images in a chat."] = 256
     max_image_pixels: Annotated[int, "The most pixels in an image."] = 2**26
-    image_host: Annotated[Sequence[str], "A host that images may be fetched from. Repeat it for several."] = ()
+    image_host: Annotated[
+        Sequence[str],
+        Flag("A host that images may be fetched from. Repeat it for several.", "host and port", section="Limits"),
+    ] = ()
     max_fetched_size: Annotated[int, "The most bytes of images that are fetched for a request."] = 32 * 2**20
     image_fetch_seconds: Annotated[int, "The longest that fetching a request's images may take."] = 10
     stall_seconds: Annotated[int, "Cut off a caller that has let its buffers fill, and reads nothing for so long."] = 30

@@ -3,18 +3,16 @@
 import pytest
 
 from tokenport_cli.config import read_config
-from tokenport_cli.model_settings import model_flags
-from tokenport_server.catalog.load_model import ModelOptions
 from tokenport_server.catalog.loras import Loras
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import needed_files
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 
 
 def test_a_config_names_adapters_beside_itself(tmp_path):
     (tmp_path / "sql").mkdir()
     (tmp_path / "models.toml").write_text('[models.a]\nmodel = "org/a"\nadapter = { sql = "sql", hub = "org/b" }')
-    [table] = read_config(tmp_path / "models.toml", model_flags())
+    [table] = read_config(tmp_path / "models.toml").models
     assert table["adapters"] == (("sql", str(tmp_path / "sql")), ("hub", "org/b"))
 
 

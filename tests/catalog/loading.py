@@ -6,8 +6,8 @@ import json
 from tests.rpc.test_backend_contract import ScriptedBackend
 from tests.text.samples import sentencepiece
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_server.catalog.load_model import ModelOptions, load_model
-from tokenport_server.options import EngineOptions
+from tokenport_server.catalog.load_model import load_model
+from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.rpc.requests import read_generate
 
 

@@ -13,9 +13,9 @@ from tests.adapters.making import lora, save_adapter
 from tests.gguf.files import byte_vocabulary
 from tests.runners.conftest import _one_torch_thread  # noqa: F401
 from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.errors import StartupError
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.options import EngineInfo, EngineOptions, ModelOptions
 
 
 class _Engine:

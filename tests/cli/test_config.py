@@ -6,9 +6,13 @@ import pytest
 from click.testing import CliRunner
 
 from tokenport_cli.config import read_config
+from tokenport_cli.embedded import _read_flags
+from tokenport_cli.flags import variable_for
 from tokenport_cli.main import main
-from tokenport_cli.model_settings import model_flags
+from tokenport_cli.model_settings import MODEL_SETTINGS
+from tokenport_cli.site import SITE_SETTINGS
 from tokenport_server.catalog.residency import Limits
+from tokenport_server.options import LOADING
 
 TWO = """
 default = "b 1.5"
@@ -29,9 +33,9 @@ device = "cpu"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8", flags=()):
+    def read(text, encoding="utf-8"):
         (tmp_path / "models.toml").write_bytes(text.encode(encoding))
-        return read_config(tmp_path / "models.toml", [*model_flags(), *flags])
+        return read_config(tmp_path / "models.toml").models
 
     return read
 
@@ -57,11 +61,10 @@ def test_a_file_saved_on_windows_reads_the_same(read):
 
 
 @pytest.mark.parametrize("value", ['["x=here", "y=org/name"]', '{ x = "here", y = "org/name" }'])
-def test_a_new_flag_is_a_key_by_itself(read, tmp_path, value):
+def test_adapters_are_a_list_or_a_table(read, tmp_path, value):
     (tmp_path / "here").mkdir()
-    flag = click.Option(["--extra-part"], multiple=True, metavar="NAME=PATH")
-    (model,) = read(f'[models.a]\nmodel = "m"\nextra_part = {value}', flags=[flag])
-    assert model["extra_part"] == (f"x={tmp_path / 'here'}", "y=org/name")
+    (model,) = read(f'[models.a]\nmodel = "m"\nadapter = {value}')
+    assert model["adapters"] == (("x", str(tmp_path / "here")), ("y", "org/name"))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +78,9 @@ def test_a_new_flag_is_a_key_by_itself(read, tmp_path, value):
         (TWO.replace('t = "b 1.5"', 't = "c"'), "'c', is not one of the models: a, b 1.5"),
         (TWO.replace('model = "org/name"', ""), "[models.a] has no model"),
         ('[models.qwen2.5]\nmodel = "m"', '[models."qwen2.5"]'),
+        ('quantize = "q8"' + TWO, "'quantize' is at the top, and belongs in a model's table"),
+        (TWO + "max_loaded = 1", "'max_loaded' is in [models.b 1.5], and belongs at the top"),
+        (TWO + 'api-key = "k"', "'api-key' is in [models.b 1.5], and belongs at the top"),
         ('[[models]]\nmodel = "m"', "Give each model a table"),
         ("", "Give each model a table"),
         ("[models.a]\n[models.a]", "line 2"),
@@ -107,6 +113,29 @@ def test_the_top_of_the_file_limits_what_is_loaded_unless_a_flag_does(tmp_path, 
     (tmp_path / "models.toml").write_text(f"max_loaded = 1\nidle_unload = 9\n{TWO}", encoding="utf-8")
     CliRunner().invoke(main, ["serve", "--config", str(tmp_path / "models.toml"), "--idle-unload", "5"])
     assert given == [Limits(max_loaded=1, idle_seconds=5)]
+
+
+@pytest.mark.parametrize("setting", [*MODEL_SETTINGS, *SITE_SETTINGS], ids=lambda setting: setting.key)
+def test_a_flag_a_variable_a_key_and_a_keyword_give_the_same_value(setting, tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr("tokenport_cli.running.run", lambda models, *_, site, **__: given.append((models[0], site)))
+    monkeypatch.setattr("tokenport_cli.serve.Spawner", lambda ahead: None)
+    texts = {"NAME=PATH": "a=org/b", "HOST[:PORT]": "a:7", "JSON|FILE": '{"top_k": 3}', "FOLDER": str(tmp_path)}
+    text = getattr(setting.kind.read, "choices", [texts.get(setting.kind.metavar, "77")])[-1]
+    word = f"--{setting.key}={text}"
+    if setting.kind.read is click.BOOL:
+        text, word = str(not setting.default), f"--{'no-' * setting.default}{setting.key}"
+    needed = ["--request-log=log"] if setting.field == "log_content" else []
+    line, table = f"{setting.key} = '{text}'\n", '[models.m]\nmodel = "m"\n'
+    (tmp_path / "m.toml").write_text(table + line if setting in MODEL_SETTINGS else line + table)
+    runs = [(["m"], {}), (["m", word], {}), (["m"], {variable_for(setting.key): text.replace(" ", "")})]
+    for words, env in runs + [(["--config", str(tmp_path / "m.toml")], {})] * (setting.field != "name"):
+        assert CliRunner().invoke(main, ["serve", *words, *needed], env=env).exit_code == 0
+    if setting.flag.section != LOADING:
+        given.append(_read_flags({setting.key: text} | ({"request_log": "log"} if needed else {}), "m"))
+    unset, first, *others = given
+    assert first != unset
+    assert all(other == first for other in others)
 
 
 def test_an_adapter_for_several_models_is_sent_to_its_bases_table(tmp_path):

@@ -27,7 +27,7 @@ ADMIN = [("authorization", f"Bearer {KEY}")]
 CONFIG = """
 default = "a"
 [models.broken]
-model = "./no such folder"
+model = "./cut short"
 [models.a]
 model = "modèle a"
 context_length = 256
@@ -44,6 +44,8 @@ def hosting(folder, *flags, env=None):
         (folder / name / "config.json").write_text(
             json.dumps({"model_type": "llama", "vocab_size": 16_000 * layers, **sizes})
         )
+    (folder / "cut short").mkdir()
+    (folder / "cut short" / "config.json").write_text("{")
     (folder / "models.toml").write_text(CONFIG, encoding="utf-8")
     shared = ("--random-weights", "--runner", "paged", "--threads", 1, "--port", 0, "--grpc-port", 0)
     with Command("serve", "--config", folder / "models.toml", *shared, *flags, env=env) as command:
@@ -74,12 +76,10 @@ def test_a_day_in_the_life_of_a_server_with_several_models(tmp_path):
         for unlisted in (str(tmp_path / "modèle b"), "distilbert/distilgpt2"):
             with pytest.raises(ModelNotFoundError):
                 client.generate("x", model=unlisted)
-        with pytest.raises(
-            openai.InternalServerError, match=r"'broken' could not be loaded.*neither a folder"
-        ) as caught:
+        with pytest.raises(openai.InternalServerError, match=r"'broken' could not be loaded.*Cannot read") as caught:
             sdk.completions.create(model="broken", prompt="x")
         assert (caught.value.code, tmp_path.name in str(caught.value)) == ("model_load_failed", False)
-        command.expect("broken could not be loaded.*no such folder")
+        command.expect("broken could not be loaded.*cut short")
 
         reply = sdk.completions.create(model="", prompt="private words", max_tokens=3, extra_body={"ignore_eos": True})
         assert (reply.model, sdk.models.retrieve("a").max_model_len) == ("a", 256)
@@ -159,3 +159,16 @@ def test_swaps_under_load_fail_no_request_and_memory_returns(tmp_path, swaps, to
         next(child for child in command.children() if "gateway" not in child.cmdline()).kill()
         command.expect("engine of a has stopped")
         assert ask("a") == expected["a"]
+
+
+@pytest.mark.parametrize(
+    "line", ['model = "./modle"', 'model = "modle.gguf"', 'model = "."\nadapter = { a = "./modle" }']
+)
+def test_a_mistyped_path_stops_the_start(tmp_path, line):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "models.toml").write_text(f'[models.a]\nmodel = "."\n[models.b]\n{line}')
+    with Command("model-server", "--config", tmp_path / "models.toml", "--port", 0, "--health-port", 0) as command:
+        assert command.wait() == 1
+    assert "In [models.b]" in command.output
+    assert "modle" in command.output
+    assert "Health on" not in command.output

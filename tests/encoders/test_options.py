@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 from tokenport_server.backends.process import ProcessBackend
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.errors import StartupError
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 

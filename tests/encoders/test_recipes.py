@@ -16,11 +16,11 @@ from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.backends.contract import EncodingBackend
 from tokenport_server.backends.streams import Streams
 from tokenport_server.backends.wire import Add, Stepped
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.errors import RequestError, StartupError
 from tokenport_server.files.locating import needed_files
 from tokenport_server.files.recipe import read_recipe
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.rpc.encoding import embed, rerank
 from tokenport_server.startup.embedder import start_encoder
 

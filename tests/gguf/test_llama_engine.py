@@ -21,10 +21,10 @@ from tests.programs import find_program
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.backends.llama.gaps import Gaps
 from tokenport_server.backends.llama.server import LlamaServer
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.errors import StartupError
 from tokenport_server.files.gguf import read_gguf
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 
 TEXTS = [

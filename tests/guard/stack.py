@@ -14,11 +14,11 @@ from tokenport._keys import key_metadata
 from tokenport._pool import Pool, PoolOptions
 from tokenport_gateway.server import create_server, listen
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.engine.messages import PromptRead, TokenMade
 from tokenport_server.files.locating import locate
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.rpc.server import RpcServer
 
 

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from tests.replicas.synthetic import LoopBackend, write_checkpoint
-from tokenport_server.catalog.load_model import ModelOptions, load_model
-from tokenport_server.options import EngineOptions
+from tokenport_server.catalog.load_model import load_model
+from tokenport_server.options import EngineOptions, ModelOptions
 
 
 @pytest.fixture(scope="session")

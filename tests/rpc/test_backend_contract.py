@@ -15,11 +15,11 @@ from tests.rpc.calls import chat, details
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.engine.messages import TokenMade
 from tokenport_server.files.locating import locate
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.options import EngineInfo, EngineOptions, ModelOptions
 from tokenport_server.rpc.server import RpcServer
 
 WAIT = 20

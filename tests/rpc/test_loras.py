@@ -9,11 +9,11 @@ import pytest
 from tests.rpc.test_catalog import on_a_loop
 from tokenport_server.backends.streams import lost_engine
 from tokenport_server.catalog.catalog import Catalog
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.catalog.loras import Loras
 from tokenport_server.catalog.residency import Limits
 from tokenport_server.errors import Reason, RequestError
-from tokenport_server.options import EngineInfo, EngineOptions
+from tokenport_server.options import EngineInfo, EngineOptions, ModelOptions
 from tokenport_server.text.stand_in import stand_in_tokenizer
 
 VOCAB = 300

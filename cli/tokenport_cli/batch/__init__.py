@@ -1,6 +1,7 @@
 """`tokenport batch`: answer a file of requests."""
 
 import asyncio
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,7 +19,13 @@ from tokenport_cli.values import COUNT, TIMEOUT, file_path
 @server_flags_argument
 @option("--output", type=file_path, required=True, metavar="FILE", help="Where the results go, a line for each.")
 @option("--url", metavar="URL", help="A running server, such as http://127.0.0.1:8000.", show_default="start one")
-@option("--model", metavar="MODEL", help="The model for every row.", show_default="the one that the rows name")
+@option(
+    "--model",
+    type=os.path.expanduser,
+    metavar="MODEL",
+    help="The model for every row.",
+    show_default="the one that the rows name",
+)
 @option("--concurrency", type=COUNT, default=256, help="Requests at once.")
 @option("--patience", type=TIMEOUT, default=120, metavar="SECONDS", help="How long to wait for a server that is down.")
 @caller_key_option

@@ -1,6 +1,7 @@
 """`tokenport chat`: talk to a model in a terminal."""
 
 import errno
+import os
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,13 @@ _OWN = "the model's own"
     help="A server's gRPC address. If this is given, no server is started.",
 )
 @option("--system", help="The system prompt.", show_default=_OWN)
-@option("--image", metavar="FILE", multiple=True, help="A picture for the first message. Repeat it for several.")
+@option(
+    "--image",
+    type=os.path.expanduser,
+    metavar="FILE",
+    multiple=True,
+    help="A picture for the first message. Repeat it for several.",
+)
 @option("--max-tokens", type=COUNT, help="The most tokens in an answer.", show_default="all that fit")
 @option("--temperature", type=click.FloatRange(min=0), help="0 always takes the likeliest token.", show_default=_OWN)
 @option("--top-p", type=_SHARE, help="Draw from the likeliest tokens that add up to this.", show_default=_OWN)

@@ -11,10 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenport_server.backends.thread import ThreadBackend
-from tokenport_server.catalog.load_model import ModelOptions, load_model
+from tokenport_server.catalog.load_model import load_model
 from tokenport_server.fallback.lent import LentCheckpoint, unwrap
 from tokenport_server.files.locating import served_name
 from tokenport_server.hardware import dtype_name
+from tokenport_server.options import ModelOptions
 from tokenport_server.text.model import ServedModel
 
 

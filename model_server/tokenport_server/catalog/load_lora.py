@@ -8,13 +8,14 @@ from pathlib import Path
 
 from tokenport_server.backends.contract import AdapterBackend
 from tokenport_server.catalog.fingerprint import text_digest
-from tokenport_server.catalog.load_model import ModelOptions, layout_under
+from tokenport_server.catalog.load_model import layout_under
 from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.errors import StartupError
 from tokenport_server.files.fingerprint import short_digest
 from tokenport_server.files.locating import locate, read_settings
 from tokenport_server.files.peft_adapter import adapter_settings, has_tokenizer
 from tokenport_server.files.templates import read_templates
+from tokenport_server.options import ModelOptions
 from tokenport_server.text.encoder import ServedEncoder
 from tokenport_server.text.generation_config import end_ids
 from tokenport_server.text.model import ServedModel
@@ -59,7 +60,7 @@ def _with_own_text(parent: ServedModel, options: ModelOptions, folder: Path) -> 
     template = ChatTemplate(own or parent.template.sources, tokenizer, options.tool_format)
     generation_config = read_settings(folder / "generation_config.json")
     ends = template.with_ends([*parent.end_tokens, *end_ids(generation_config), *saved.end_tokens])
-    defaults = generation_defaults(generation_config, options.generation_defaults) if generation_config else None
+    defaults = generation_defaults(generation_config, options.generation_defaults or {}) if generation_config else None
     return replace(
         parent,
         tokenizer=tokenizer,

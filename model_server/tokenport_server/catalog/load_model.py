@@ -2,9 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from tokenport_server.files.peft_adapter import adapter_weights_file, has_tokeni
 from tokenport_server.files.recipe import read_recipe
 from tokenport_server.files.templates import locate_templates, read_templates
 from tokenport_server.images.layouts import Layout, holds_tower, read_layout
-from tokenport_server.options import EngineOptions
+from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.text.generation_config import end_ids, read_generation_config
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
 from tokenport_server.text.markers import Markers
@@ -32,20 +31,6 @@ from tokenport_server.text.settings import generation_defaults
 from tokenport_server.text.stand_in import stand_in_tokenizer
 from tokenport_server.text.template import PLAIN_TEMPLATE, ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer, load_tokenizer
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """What an operator chooses about one model."""
-
-    name: str
-    engine: EngineOptions  # here, its `path` may still be a hub id
-    revision: str | None = None
-    base: str | None = None  # for an adapter's folder, instead of the one that it names
-    adapters: Sequence[tuple[str, str]] = ()  # the names and paths of LoRAs that share its batches
-    chat_template: str | None = None  # a file, or another model
-    tool_format: str | None = None  # instead of the one that the template shows
-    generation_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 async def load_model(options: ModelOptions, make_backend: Callable[[EngineOptions], Backend]) -> ServedModel:
@@ -89,7 +74,7 @@ async def _load_generator(
         generation_config = {"eos_token_id": gguf.end_tokens, **gguf.sampling}
     if adapter:
         generation_config = read_settings(adapter / "generation_config.json") or generation_config
-    defaults = generation_defaults(generation_config, options.generation_defaults)
+    defaults = generation_defaults(generation_config, options.generation_defaults or {})
 
     backend = _choose_backend(engine, make_backend)(replace(engine, path=str(folder)))
     try:

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tokenport_server.catalog.load_lora import load_adapter, unload_adapter
-from tokenport_server.catalog.load_model import ModelOptions
 from tokenport_server.catalog.residency import State
 from tokenport_server.errors import StartupError
+from tokenport_server.options import ModelOptions
 from tokenport_server.text.model import ServedModel
 
 

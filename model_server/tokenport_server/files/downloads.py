@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenport_server.errors import StartupError
 from tokenport_server.files.locating import ADAPTER_WEIGHTS, gguf_parts, pick_gguf, weight_files
+from tokenport_server.files.packed import remove_packed
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedFileInfo, CachedRepoInfo
@@ -44,6 +45,10 @@ def remove_model(model: str) -> int:
     files = _files(repository)
     if choice and not (chosen := pick_gguf(files, choice)):
         raise StartupError(f"No file of {name} on this machine is {choice}. `tokenport models` lists those that are.")
+    for revision in repository.revisions:
+        names = [chosen] if choice and chosen else ["", *_first_parts(files)]
+        for path in (revision.snapshot_path / each for each in names):
+            remove_packed(path)
     doomed = [file for part in gguf_parts(chosen or "") for file in files.pop(part, ())] if choice else []
     if not (choice and files):
         deletion = scan_cache_dir().delete_revisions(*(revision.commit_hash for revision in repository.revisions))

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from fnmatch import filter as matching
 from glob import escape
 from pathlib import Path
@@ -145,6 +146,22 @@ def locate(model: str, revision: str | None = None, need: Need = "everything", w
     return folder
 
 
+def check_findable(model: str, revision: str | None = None) -> None:
+    """Raises StartupError if `locate` would not find it. It fetches no weights, and asks the hub only if it must."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if model.startswith(modelscope.SCHEME):
+        return
+    if not os.path.exists(model) and (match := _REPOSITORY_FILE.fullmatch(model)):
+        _file_of_type(match[1], gguf_parts(match[2])[0], revision)
+        return
+    with suppress(ValueError):  # it is no hub id
+        configs = (try_to_load_from_cache(model, name, revision=revision) for name in ("config.json", ADAPTER_CONFIG))
+        if not os.path.exists(model) and any(isinstance(config, str) for config in configs):
+            return
+    locate(model, revision, need="config")
+
+
 def read_settings(file: Path) -> dict[str, Any]:
     """The object in one of a checkpoint's JSON files; empty if there is no such file."""
     try:
@@ -239,7 +256,7 @@ def _file_of_type(repository: str, kind: str, revision: str | None) -> str:
         raise _explain(error, repository, revision) from error
     if not (name := pick_gguf(names, kind)):
         offered = ", ".join(sorted({gguf_parts(name)[0] for name in matching(names, "*.gguf")})) or "none"
-        raise StartupError(f"{repository!r} has no GGUF file of the type {kind}. Its GGUF files: {offered}.")
+        raise StartupError(f"{repository!r} has no GGUF file that is {kind}. Its GGUF files: {offered}.")
     return name
 
 
