@@ -44,7 +44,7 @@ class ThoughtBudget(Struct, frozen=True, kw_only=True):
 
 
 class PromptImage(Struct, frozen=True, kw_only=True):
-    digest: bytes  # of its file and its tenant
+    digest: bytes  # of its file and its request's salt
     data: bytes  # the file, which decodes
     runs: tuple[tuple[int, int], ...]  # where the tokens start and end whose embeddings the tower makes; not at the end
     filler: int = 0  # the token that those stand for, wherever the model reads more of a token than its embedding

@@ -53,7 +53,7 @@ class ImageReader:
         # A chat sends its images again at each turn. These are the upright sizes of those that have decoded.
         self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()
 
-    async def read(self, parts: Parts, model: ServedModel, tenant: bytes) -> Images:
+    async def read(self, parts: Parts, model: ServedModel, salt: bytes) -> Images:
         images: Images = {}
 
         @contextmanager
@@ -86,7 +86,7 @@ class ImageReader:
                     fetchable -= len(data)
                 else:
                     data = image.data
-                files[path], size = await in_thread(len(data), partial(self._look_at, data, tenant))
+                files[path], size = await in_thread(len(data), partial(self._look_at, data, salt))
                 tokens += sum(layout.runs(_grid(layout, size)))
             if tokens > context:
                 message = f"The prompt's images have at least {tokens:,} tokens; this model takes {context:,}."
@@ -102,9 +102,9 @@ class ImageReader:
 
         return await fetch(url, self._limits.image_host, most_bytes, deadline)
 
-    def _look_at(self, data: bytes, tenant: bytes) -> tuple[_File, tuple[int, int]]:
-        """The digest covers the tenant, or the time of an answer would tell what others have sent."""
-        size, digest = measure(data, self._limits.max_image_pixels), sha256(sha256(tenant).digest())
+    def _look_at(self, data: bytes, salt: bytes) -> tuple[_File, tuple[int, int]]:
+        """The digest covers the cache's salt, or the time of an answer would tell what others have sent."""
+        size, digest = measure(data, self._limits.max_image_pixels), sha256(sha256(salt).digest())
         digest.update(data)
         return _File(data, digest.digest()), size
 

@@ -134,7 +134,8 @@ class InferenceService:
             parts = await compute(request, lambda: self._look_over(request))
             async with self._catalog.use(request.model) as model:
                 call.model = model.name
-                yield model, call, place, await self._images.read(parts, model, tenant) if parts else {}
+                salt = tenant + getattr(request, "cache_salt", "").encode()
+                yield model, call, place, await self._images.read(parts, model, salt) if parts else {}
 
     def _look_over(self, request: Any) -> Parts:
         check_sizes(request, self._limits)

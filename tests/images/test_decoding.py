@@ -1,0 +1,105 @@
+"""A file reads as what a viewer shows, however it was saved."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.images.pictures import drawn, saved
+from tokenport_server.images.decoding import BadImage, decode, measure
+
+PICTURE = drawn()
+GREY = PICTURE.convert("L")
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+def see_through(mode):
+    """Black where it is transparent, as editors save it."""
+    image = PICTURE.convert(mode)
+    image.paste(0, (0, 0, 45, 60))
+    return image
+
+
+def half_white(image):
+    image = image.convert("RGB")
+    image.paste("white", (0, 0, 45, 60))
+    return image
+
+
+def palette_with_a_hole():
+    image = PICTURE.quantize(255)
+    image.paste(255, (0, 0, 45, 60))
+    return image
+
+
+FILES = {
+    "png": (saved(PICTURE), PICTURE),
+    "jpeg": (saved(PICTURE, "JPEG", quality=98, subsampling=0, progressive=True), PICTURE),
+    "webp": (saved(PICTURE, "WEBP", lossless=True), PICTURE),
+    "animation": (saved(PICTURE, "GIF", save_all=True, append_images=[drawn(seed=1)]), PICTURE),
+    "two photos in one": (
+        saved(PICTURE, "MPO", save_all=True, append_images=[drawn(seed=1)], quality=98, subsampling=0),
+        PICTURE,
+    ),
+    "on its side": (saved(PICTURE.rotate(90, expand=True), "JPEG", exif=turned(6), quality=98, subsampling=0), PICTURE),
+    "mirrored": (saved(PICTURE.transpose(Image.Transpose.FLIP_LEFT_RIGHT), exif=turned(2)), PICTURE),
+    "odd tags": (saved(PICTURE, exif=b"Exif\0\0nonsense"), PICTURE),
+    "alpha": (saved(see_through("RGBA")), half_white(PICTURE)),
+    "grey alpha": (saved(see_through("LA")), half_white(GREY)),
+    "palette": (saved(palette_with_a_hole(), "GIF", transparency=255), half_white(PICTURE)),
+    "grey": (saved(GREY), GREY),
+    "one bit": (saved(GREY.convert("1")), GREY.convert("1")),
+    "cmyk": (saved(PICTURE.convert("CMYK"), "JPEG", quality=98), PICTURE),
+    "16 bits": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_reads_as_it_is_shown(name):
+    file, shown = FILES[name]
+    image = decode(file)
+    assert (image.mode, image.size) == ("RGB", (90, 60))
+    assert np.abs(np.asarray(image, float) - np.asarray(shown.convert("RGB"))).mean() < 2
+
+
+@pytest.mark.parametrize("file", [b"", b"<svg/>", b"%!PS-Adobe-3.0 EPSF-3.0\n", saved(PICTURE, "TIFF")])
+def test_other_formats_are_not_opened(file):
+    with pytest.raises(BadImage, match="not a PNG"):
+        measure(file, 10**6)
+
+
+@pytest.mark.parametrize("side", [2000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    file, header = saved(PICTURE), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    with pytest.raises(BadImage, match="pixels"):
+        measure(file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:], 10**6)
+
+
+@pytest.mark.parametrize("name", ["png", "jpeg", "webp"])
+def test_a_file_that_is_cut_short_is_refused(name):
+    file = FILES[name][0]
+    with pytest.raises(BadImage):
+        decode(file[: len(file) // 2])
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(
+    st.sampled_from(sorted(FILES)), st.dictionaries(st.integers(0, 200), st.integers(0, 255), min_size=1, max_size=3)
+)
+def test_a_damaged_file_decodes_or_is_refused(name, damage):
+    file = bytes(damage.get(at, byte) for at, byte in enumerate(FILES[name][0]))
+    try:
+        measure(file, 10**6)
+        outcome = decode(file).mode
+    except BadImage:
+        outcome = "refused"
+    assert outcome in ("RGB", "refused")
