@@ -41,6 +41,7 @@ MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": ("gpt2", {}),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "lfm2_moe": ("lfm2_moe", {"layer_types": ["conv", "full_attention"], "num_dense_layers": 2}),  # no family has it
     "mamba": ("mamba", {"state_size": 8}),
 }
 
@@ -51,9 +52,13 @@ def tiny_model(name, *, dtype=torch.float32, seed=0, **overrides):
     config = AutoConfig.for_model(model_type, **_SIZES | fields | overrides)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
         # As transformers makes them, biases are 0, norms are 1 and attention is flat: a fault would not show.
-        for weight in model.parameters():
+        for key, weight in model.named_parameters():
+            if key.endswith("linear_attn.A_log"):  # or a delta net would forget its state at every token
+                weight -= 5
             if weight.ndim == 1:
                 weight += 0.3 * torch.randn(weight.shape)
             else:

@@ -115,7 +115,7 @@ def test_a_qlora_model_in_a_wrapper_is_served_until_the_admin_stops_it(tokenizer
 
 
 def test_a_server_that_could_not_start_says_why_and_can_start_later_with_an_adapter(tokenizer, tmp_path):
-    model = tiny_model("lfm2")
+    model = tiny_model("lfm2_moe")
     under_lora = save_adapter(tmp_path, model, lora(target_modules=["w1", "w2"]))
     assert own_logprobs(under_lora) != pytest.approx(own_logprobs(model), abs=0.02)
     flags = {"name": "mine", "adapter": {"tuned": tmp_path}, "grpc_port": 0}

@@ -13,6 +13,21 @@ _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_p
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _GEMMA = {**_MIXED, "head_dim": 32, "final_logit_softcapping": 3.0}
 _GEMMA4 = {**_GEMMA, "global_head_dim": 64, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 0}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_SHARED = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
 
 # What sets a family's config apart from the tiny Llama's. A family that is not here is tested with its defaults.
 _FIELDS = {
@@ -52,6 +67,16 @@ _FIELDS = {
         "moe_intermediate_size": 64,
     },
     "gpt_oss": {**_MIXED, "head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "qwen3_5_text": {**_DELTA_NET, "attention_bias": True},
+    "qwen3_5_moe_text": {**_DELTA_NET, **_SHARED, "linear_num_value_heads": 3, "linear_value_head_dim": 96},
+    "qwen3_next": {**_DELTA_NET, **_SHARED, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_bias": True,
+        "block_multiple_of": 32,
+        "block_ffn_dim_multiplier": 1.3,
+    },
 }
 
 # A name, its `model_type`, and its config.
@@ -82,6 +107,8 @@ CASES = {kind: (kind, _FIELDS.get(kind, {})) for kind in FAMILIES} | {
         },
     ),
 }
+
+HYBRIDS = ["lfm2", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"]
 
 
 def case_model(name, **settings):

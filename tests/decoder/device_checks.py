@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.decoder.cases import CASES, case_model, described
-from tests.kernels.batches import pack, scattered_tables
+from tests.kernels.batches import pack, scattered_tables, with_room_for_states, with_states
 from tests.tiny_models import VOCAB
 from tokenport_server.decoder.contract import Capacity
 from tokenport_server.decoder.description import Linear, find
@@ -99,8 +99,11 @@ def adapted(model, rank, seed, keeps=lambda module: True):
     return join_terms(decoder, terms, {}), merged
 
 
-def batches_of(steps, slots=None):
-    """Each sequence's tokens, the steps as batches, and a capacity whose every block they use."""
+def batches_of(steps, slots=None, decoder=None):
+    """Each sequence's tokens, the steps as batches, and a capacity whose every block they use.
+
+    They have state slots if the `decoder` needs those.
+    """
     ends = {sequence: end for runs, _ in steps for sequence, (_, end) in runs.items()}
     lengths = [ends[sequence] for sequence in sorted(ends)]
     tokens = [np.random.default_rng(seed).integers(VOCAB, size=length) for seed, length in enumerate(lengths)]
@@ -110,15 +113,16 @@ def batches_of(steps, slots=None):
         batch = pack(list(runs.values()), [tables[s] - 1 for s in runs], [tokens[s] for s in runs], logit_rows)
         used = np.array([slots[s] if slots else 0 for s in runs], np.int32)
         batches.append(replace(batch, adapters=used if used.any() else None))
-    return tokens, batches, Capacity(blocks - 1, context_length=128, sequences=6, rows=256)
+    capacity = Capacity(blocks - 1, context_length=128, sequences=6, rows=256)
+    if decoder and decoder.cache_layout().state_bytes:
+        return tokens, list(map(with_states, batches)), with_room_for_states(capacity)
+    return tokens, batches, capacity
 
 
 def largest_gap(decoder, models, steps, slots=None, allocate=True):
     """`models` has the oracle for each adapter's slot, and `slots` has each sequence's."""
-    tokens, batches, capacity = batches_of(steps, slots)
+    tokens, batches, capacity = batches_of(steps, slots, decoder)
     oracles = [models[slots[sequence] if slots else 0] for sequence in range(len(tokens))]
-    for model in oracles:
-        model.set_experts_implementation("eager")  # the default refuses odd sizes
     expected = [model(torch.tensor(ids)[None]).logits[0] for model, ids in zip(oracles, tokens, strict=True)]
     if allocate:
         decoder.allocate(capacity)
@@ -137,7 +141,7 @@ def assert_same_bits_in_any_batch(decoder, first_steps):
     start = first_steps[-1][0][0][1]
     alone = [({0: (position, position + 1)}, None) for position in range(start, start + 4)]
     crowded = ({1: (0, 3), 0: (start, start + 4), 2: (0, 1)}, [3, 4, 5, 6])
-    _, batches, capacity = batches_of([*first_steps, *alone, crowded])
+    _, batches, capacity = batches_of([*first_steps, *alone, crowded], decoder=decoder)
     decoder.allocate(capacity)
     *one_by_one, together = [decoder.forward(batch).clone() for batch in batches][len(first_steps) :]
     assert torch.equal(torch.cat(one_by_one), together)
@@ -151,13 +155,20 @@ class DecoderChecks:
 
     @pytest.mark.parametrize(
         ("name", "rounding"),
-        [("glm4_moe", "q4"), ("gemma4_text", "q8"), ("odd_sizes", "fp8"), ("gpt_oss", "table"), ("mixtral", "uneven")],
+        [
+            ("glm4_moe", "q4"),
+            ("gemma4_text", "q8"),
+            ("odd_sizes", "fp8"),
+            ("gpt_oss", "table"),
+            ("mixtral", "uneven"),
+            ("qwen3_next", "q4"),
+        ],
     )
     def test_quantized_weights_match_transformers_on_the_same_values(self, build, device, steps, name, rounding):
         model = case_model(name)
         assert largest_gap(build(*rounded(model, ROUNDINGS[rounding], device)), [model], steps) < GAP
 
-    @pytest.mark.parametrize("name", ["phi3", "gemma4_text", "glm4_moe", "odd_sizes"])
+    @pytest.mark.parametrize("name", ["phi3", "gemma4_text", "glm4_moe", "odd_sizes", "qwen3_next"])
     def test_each_sequence_has_its_own_adapter(self, build, device, steps, name):
         model = case_model(name)
         decoder, models = build(*described(model, device=device)), {0: model}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.decoder.cases import CASES, case_model, described
-from tests.kernels.batches import pack
+from tests.decoder.cases import CASES, HYBRIDS, case_model, described
+from tests.kernels.batches import pack, with_room_for_states, with_states
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.decoder.contract import Capacity
 from tokenport_server.decoder.cpu import CpuDecoder
@@ -31,7 +31,7 @@ MIXTURES = ["gemma4_experts", "glm4_moe", "gpt_oss", "odd_sizes"]
 
 def ready(decoder, reader, threads=2, **options):
     form = CpuDecoder(decoder, reader, threads, **options)
-    form.allocate(Capacity(blocks=3 * BLOCKS, context_length=LONG, sequences=3, rows=3 * LONG))
+    form.allocate(with_room_for_states(Capacity(blocks=3 * BLOCKS, context_length=LONG, sequences=3, rows=3 * LONG)))
     return form
 
 
@@ -46,7 +46,7 @@ def rounding(bits):
 def batch_of(*chunks, adapters=None, logit_rows=None):
     owners = [sequence for sequence, _, _ in chunks]
     batch = pack([chunk[1:] for chunk in chunks], list(TABLES[owners]), list(TOKENS[owners]), logit_rows)
-    return replace(batch, adapters=adapters and np.array(adapters, np.int32))
+    return replace(with_states(batch), adapters=adapters and np.array(adapters, np.int32))
 
 
 def run(form, *chunks, adapters=None):
@@ -57,7 +57,6 @@ def run(form, *chunks, adapters=None):
 
 def logits_of(model, length=SHORT):
     """In float32 arithmetic, on the same weights. It changes the model."""
-    model.set_experts_implementation("eager")  # the grouped one takes no odd sizes
     return model.float()(torch.from_numpy(TOKENS[:1, :length])).logits[0]
 
 
@@ -83,6 +82,8 @@ def test_every_case_gives_the_logits_of_transformers(name):
         ("mistral", {"sliding_window": 300, "num_key_value_heads": 1}, 2e-4),
         ("llama", {"dtype": torch.bfloat16, "intermediate_size": 192, "mlp_bias": True}, 2e-2),
         ("qwen3", {"dtype": torch.float16, "intermediate_size": 128}, 2e-2),
+        ("lfm2", {"hidden_size": 1064, "head_dim": 16, "conv_L_cache": 5}, 5e-4),
+        ("qwen3_5_text", CASES["qwen3_5_text"][1] | {"linear_key_head_dim": 21, "linear_value_head_dim": 75}, 2e-3),
         ("llama", {"dtype": torch.float16} | ODD_SIZES, 2e-2),
     ],
 )
@@ -93,7 +94,7 @@ def test_a_long_text_gives_the_logits_of_transformers(name, settings, tolerance)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("name", ["llama", "gemma4_text", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "granitemoe", "gpt_oss", "qwen3_next"])
 def test_quantized_weights_give_the_logits_of_the_values_that_they_stand_for(name, bits):
     model = case_model(name, dtype=torch.bfloat16)
     (coarse,) = run(form_of(model, bits=bits), (0, 0, SHORT))
@@ -103,7 +104,8 @@ def test_quantized_weights_give_the_logits_of_the_values_that_they_stand_for(nam
     reader.parts = lambda *which: [replace(part, weight=part.weight.float()) for part in read(*which)]
     (expected,) = run(ready(decoder, reader), (0, 0, SHORT))
     assert 0 < gaps(fine, expected).mean() < 0.002
-    assert gaps(coarse, expected).median() < 0.05  # 8-bit activations, which err by about 0.5% in each product
+    # 8-bit activations err by about 0.5% in each product, and a delta net multiplies four of their outputs together.
+    assert gaps(coarse, expected).median() < (0.08 if name in HYBRIDS else 0.05)
 
 
 def test_parts_of_one_linear_may_be_held_in_different_layouts():
@@ -125,7 +127,7 @@ def test_parts_of_one_linear_may_be_held_in_different_layouts():
 @pytest.mark.parametrize(
     ("name", "bits", "length"),
     [("llama", 0, LONG), ("gpt_oss", 8, LONG), ("olmo3", 4, SHORT), ("gemma4_text", 0, SHORT)]
-    + [(name, 0, 2 * SHORT) for name in MIXTURES],
+    + [(name, 0, 2 * SHORT) for name in MIXTURES + HYBRIDS],
 )
 def test_a_token_has_the_same_bits_in_any_chunk_batch_and_team(name, bits, length):
     model = case_model(name, dtype=torch.bfloat16)
@@ -142,7 +144,7 @@ def test_a_token_has_the_same_bits_in_any_chunk_batch_and_team(name, bits, lengt
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 4)])
-@pytest.mark.parametrize("name", ["qwen2", "glm4_moe"])
+@pytest.mark.parametrize("name", ["qwen2", "glm4_moe", "qwen3_5_text"])
 def test_a_nan_reaches_neither_its_neighbours_nor_the_next_owner_of_its_block(name, dtype, bits):
     decoder, reader = described(case_model(name, dtype=dtype), rounding(bits))
     read = reader.parts
@@ -162,7 +164,7 @@ def test_a_nan_reaches_neither_its_neighbours_nor_the_next_owner_of_its_block(na
     assert torch.equal(run(form, (0, 0, 10))[0], before[0])
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma4_text", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma4_text", "mixtral", "qwen3_5_text", "lfm2"])
 @pytest.mark.parametrize("wanted", [[], [0, 7, 44]])
 def test_rows_that_want_no_logits_still_fill_the_cache(name, wanted):
     model = case_model(name)
@@ -186,7 +188,7 @@ def test_a_head_that_is_read_in_pieces_gives_the_same_bits(bits, monkeypatch):
     assert torch.equal(run(form_of(model, bits=bits), (0, 0, 40))[0], expected)
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "gemma4_experts", "odd_sizes"])
+@pytest.mark.parametrize("name", ["phi3", "gemma4_text", "gemma4_experts", "odd_sizes", "qwen3_next"])
 def test_each_sequence_gets_its_own_adapter(name):
     decoder, reader = described(case_model(name))
     linears = [each for each in find(Linear, decoder) if each.role in ("layer", "router") and not each.experts]
@@ -207,11 +209,11 @@ def test_each_sequence_gets_its_own_adapter(name):
             merged.state_dict()[f"{module}.weight"] += term.b @ term.a
         expected.append(run(form, chunk, adapters=[slot])[0])
         torch.testing.assert_close(expected[-1], logits_of(merged, chunk[2]), atol=5e-4, rtol=0)
-    together = pack([chunk[1:] for chunk in chunks], list(TABLES), [TOKENS[0]] * 3, wanted)
+    together = with_states(pack([chunk[1:] for chunk in chunks], list(TABLES), [TOKENS[0]] * 3, wanted))
     assert torch.equal(form.forward(replace(together, adapters=np.int32(slots))), torch.cat(expected)[wanted])
 
 
-@pytest.mark.parametrize("name", ["llama", "olmoe", "gemma4_experts", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "olmoe", "gemma4_experts", "gpt_oss", *HYBRIDS])
 def test_ranks_add_up_to_the_whole(name):
     decoder, reader = described(case_model(name))
     barrier, shares = threading.Barrier(3, timeout=60), {}

@@ -43,7 +43,7 @@ class TestReference(DecoderChecks):
         return SHRINKING
 
 
-@pytest.mark.parametrize("name", ["olmoe", "gpt_oss", "gemma4_experts"])
+@pytest.mark.parametrize("name", ["olmoe", "gpt_oss", "gemma4_experts", "qwen3_next", "lfm2"])
 def test_three_ranks_add_up_to_the_whole(name):
     model, barrier, parts = case_model(name), threading.Barrier(3, timeout=20), [None] * 3
     decoder, reader = described(model)
@@ -58,7 +58,7 @@ def test_three_ranks_add_up_to_the_whole(name):
         own = DeviceDecoder(shard(decoder, rank, 3), reader, reference, reduce)
         if not rank:
             return largest_gap(own, [model], CHUNKED)
-        _, batches, capacity = batches_of(CHUNKED)
+        _, batches, capacity = batches_of(CHUNKED, decoder=own)
         own.allocate(capacity)
         return [own.forward(batch) for batch in batches]
 

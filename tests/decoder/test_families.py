@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from tests.adapters.making import answer as answer_under
@@ -15,7 +16,7 @@ from tests.decoder.cases import CASES, case_model, described
 from tests.runners.driving import describe_wrongly, own_logprobs, random_tokens, served_logprobs, start
 from tests.runners.test_repeatability import answer
 from tests.tiny_models import save_tiny_model
-from tokenport_server.decoder.description import Attention, Half, Linear, Router, find
+from tokenport_server.decoder.description import Attention, Convolution, DeltaNet, Half, Linear, Router, find
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.errors import StartupError
@@ -98,6 +99,9 @@ def test_a_family_is_rounded_at_load(saved, name):
         ("gemma3_text", Attention, {"window": 0}),
         ("qwen3_moe", Router, {"normalize": True}),  # of which the first layer, being dense, shows nothing
         ("gpt_oss", Attention, {"sinks": None}),
+        ("qwen3_5_text", DeltaNet, {"log_rates": lambda right: structs.replace(right, offset=1.0)}),
+        ("qwen3_5_text", Attention, {"rope": None}),
+        ("lfm2", Convolution, {"bias": lambda right: structs.replace(right, scale=0.0)}),
         ("granite", Half, {"residual_scale": 1.0}),
     ],
 )
@@ -166,14 +170,24 @@ def test_the_served_context_chooses_longropes_table(tmp_path, context, table):
 
 @pytest.mark.parametrize(
     ("wrapper", "name"),
-    [("gemma3", "gemma3_text"), ("gemma4", "gemma4_text"), ("mistral3", "ministral3"), ("idefics3", "llama")],
+    [
+        ("gemma3", "gemma3_text"),
+        ("gemma4", "gemma4_text"),
+        ("mistral3", "ministral3"),
+        ("idefics3", "llama"),
+        ("qwen3_5", "qwen3_5_text"),
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
+    ],
 )
 def test_a_text_model_loads_from_inside_its_vision_wrapper(tmp_path, wrapper, name):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    text = case_model(name, tie_word_embeddings=True)
+    uncapped = {"final_logit_softcapping": None} if wrapper == "gemma3" else {}  # that wrapper applies no cap
+    text = case_model(name, tie_word_embeddings=True, **uncapped)
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower |= {"image_size": 32, "patch_size": 16} | ({"model_type": "pixtral"} if wrapper == "mistral3" else {})
+    if wrapper.startswith("qwen"):
+        tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
     config = AutoConfig.for_model(
         wrapper, text_config=text.config.to_dict(), vision_config=tower, tie_word_embeddings=True
     )

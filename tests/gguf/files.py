@@ -18,6 +18,8 @@ from tokenport_server.files.locating import locate
 _ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _NAMES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3", "olmo3": "olmo2"}
 _NAMES |= {"qwen3_moe": "qwen3moe", "glm4_moe": "glm4moe", "gpt_oss": "gpt-oss"}
+_QWEN_HYBRIDS = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
+_NAMES |= _QWEN_HYBRIDS
 # Each key, and the options that it may come from.
 _KEYS = {
     "block_count": "num_hidden_layers",
@@ -26,7 +28,7 @@ _KEYS = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
     "attention.sliding_window": "sliding_window",
     "attention.scale": "attention_multiplier",
     "attention.shared_kv_layers": "num_kv_shared_layers",
@@ -46,6 +48,12 @@ _KEYS = {
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
     "leading_dense_block_count": "first_k_dense_replace",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "shortconv.l_cache": "conv_L_cache",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.state_size": "linear_key_head_dim",
 }
 _ODD_TENSORS = {
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
@@ -54,6 +62,7 @@ _ODD_TENSORS = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
+    "linear_attn.dt_bias": "ssm_dt.bias",
 }
 
 
@@ -71,6 +80,11 @@ def _metadata(config, name):
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings", 0)
     if name in ("olmo2", "gemma3", "gemma4") and keys["attention.sliding_window"]:
         keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+    if name == "lfm2":
+        keys["attention.head_count_kv"] = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
+    if name in _QWEN_HYBRIDS.values():
+        keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+        keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config.layer_types]
     if name == "gemma4":
         layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
         keys["attention.head_count_kv"] = [layer.num_key_value_heads for layer in layers]
@@ -82,12 +96,38 @@ def _metadata(config, name):
     return keys | {"attention.key_length": head_dim, "attention.value_length": head_dim}
 
 
+def _converted(config, weights):
+    """A Qwen hybrid's."""
+    heads, value_dim = config.linear_num_key_heads, config.linear_value_head_dim
+    group, keys = config.linear_num_value_heads // heads, heads * config.linear_key_head_dim
+
+    def tiled(rows):
+        return rows.unflatten(0, (heads, group, -1)).transpose(0, 1).flatten(0, 2)
+
+    for key, weight in weights.items():
+        module, inside, own = key.partition("linear_attn.")
+        if key.endswith("norm.weight"):
+            weight = weight if inside else weight + 1
+        elif own == "in_proj_qkvz.weight":
+            runs = 2 * [config.linear_key_head_dim] + 2 * [group * value_dim]
+            *qkv, z = (part.flatten(0, 1) for part in weight.unflatten(0, (heads, -1)).split(runs, dim=1))
+            yield f"{module}linear_attn.in_proj_z.weight", z
+            key, weight = f"{module}linear_attn.in_proj_qkv.weight", torch.cat(qkv)
+        elif inside and config.model_type != "qwen3_next":
+            if own == "out_proj.weight":
+                weight = tiled(weight.T).T.contiguous()
+            else:
+                kept = 2 * keys if own in ("in_proj_qkv.weight", "conv1d.weight") else 0
+                weight = torch.cat([weight[:kept], tiled(weight[kept:])])
+        yield key, -weight.exp() if own == "A_log" else weight
+
+
 def _renamed(config, name, weights):
     table = gguf.get_tensor_name_map(_ARCHITECTURES[name], config.num_hidden_layers)
     if name == "gemma4":
         pairs = config.per_layer_config[config.num_hidden_layers - 1].head_dim // 2
         yield "rope_freqs.weight", torch.where(torch.arange(pairs) < pairs // 4, 1.0, 1e30)
-    for key, weight in weights.items():
+    for key, weight in _converted(config, weights) if name in _QWEN_HYBRIDS.values() else weights.items():
         layer, rest = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)", key).groups()
         if stack := re.search(r"experts\.(gate_up|down)_proj(_bias)?$", key):
             parts = {stack[1]: weight.transpose(1, 2) if name == "gpt-oss" and not stack[2] else weight}
@@ -99,7 +139,14 @@ def _renamed(config, name, weights):
             yield from ((f"blk.{layer}.ffn_{part}_exps.{last}", each.contiguous()) for part, each in parts.items())
         else:
             own = _ODD_TENSORS.get(rest)
-            yield f"blk.{layer}.{own}" if own else table.get_name(key, (".weight", ".bias")), weight
+            yield (
+                f"blk.{layer}.{own}" if own else table.get_name(key, (".weight", ".bias")),
+                weight.squeeze(1) if ".conv" in key and weight.ndim == 3 else weight,
+            )
+
+
+def _stays_float(name, weight):
+    return weight.ndim == 1 or name.endswith(("bias", "conv1d.weight", "conv.conv.weight"))
 
 
 def byte_vocabulary():
@@ -133,7 +180,7 @@ def write_gguf(path, config, weights, kind=Type.F32, vocabulary=None, template=N
             values = values.reshape(len(values) // head_dim, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(values.shape)
         if name in ("gemma2", "gemma3") and "norm" in key:
             values = values + 1
-        stored = Type.F32 if values.ndim == 1 or key.endswith("bias") else kind(key) if callable(kind) else kind
+        stored = Type.F32 if _stays_float(key, values) else kind(key) if callable(kind) else kind
         writer.add_tensor(key, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -169,7 +216,7 @@ def write_small_model(path, kind):
 def round_like(model, kind):
     """Give a model the weights that `write_model` stores."""
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and not name.endswith("bias"):
+        if not _stays_float(name, weight):
             rows = weight.transpose(1, 2) if weight.ndim == 3 and model.config.model_type == "gpt_oss" else weight
             rows.copy_(
                 torch.from_numpy(np.array(gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), kind), kind)))

@@ -13,9 +13,12 @@ _ASSUMED = {
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "lfm2": {"block_auto_adjust_ff_dim": False, "conv_bias": False},
     "mistral": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False, "layer_types": None},
+    "qwen3_5_text": {"attention_bias": False},
+    "qwen3_next": {"mlp_only_layers": [], "norm_topk_prob": True},
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
     "smollm3": {"num_hidden_layers": 4, "layer_types": None, "no_rope_layers": None, "use_sliding_window": False},
 }

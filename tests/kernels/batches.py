@@ -1,5 +1,7 @@
 """Batches for the tests of kernels and decoders."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
@@ -16,6 +18,23 @@ def scattered_tables(lengths):
 def slots_of(table, start, end):
     positions = np.arange(start, end)
     return table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def with_states(batch):
+    """Each sequence keeps the state after its last row, in the slot whose number follows that of the row's key."""
+    firsts, lasts, writes = (
+        batch.positions[batch.row_starts[:-1]],
+        batch.row_starts[1:] - 1,
+        np.zeros_like(batch.tokens),
+    )
+    writes[lasts] = 1 + batch.slots[0, lasts]
+    tables = (batch.blocks[start:] for start in batch.table_starts[0])
+    reads = [first and 1 + slots_of(table, first - 1, first)[0] for first, table in zip(firsts, tables, strict=True)]
+    return replace(batch, state_reads=np.array(reads, np.int32), state_writes=writes)
+
+
+def with_room_for_states(capacity):
+    return replace(capacity, states=1 + capacity.blocks * BLOCK_SIZE)
 
 
 def pack(runs, tables, tokens=None, logit_rows=None):

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from tests.kernels.batches import pack, scattered_tables, slots_of
+from tests.kernels.recurrent_checks import RecurrentChecks
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import device_batch, reference
 from tokenport_server.kernels.device_batch import DeviceBatch
@@ -36,7 +37,7 @@ def plain_attention(queries, keys, values, scale, window, softcap):
     return functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale).transpose(0, 1)
 
 
-class KernelChecks:
+class KernelChecks(RecurrentChecks):
     @pytest.fixture
     def randn(self, device, dtype):
         generator = torch.Generator().manual_seed(0)

@@ -12,10 +12,21 @@ import pytest
 import torch
 
 from tests.decoder.device_checks import TABLE
-from tests.kernels.batches import pack, scattered_tables
+from tests.kernels.batches import pack, scattered_tables, with_states
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.device_batch import DeviceBatch
-from tokenport_server.kernels.operands import Activation, Heads, Matrix, Norm, Router, Stack, Stream, Terms
+from tokenport_server.kernels.operands import (
+    Activation,
+    Convolution,
+    DeltaRule,
+    Heads,
+    Matrix,
+    Norm,
+    Router,
+    Stack,
+    Stream,
+    Terms,
+)
 from tokenport_server.kernels.packed import Packed
 
 triton = pytest.importorskip("triton")
@@ -125,6 +136,17 @@ def launch_rows(rows=1):
     kernels.least_kept(logits, logits[:, 0], logits[:, 0], np.full(rows, 40.0), np.full(rows, 0.9))
 
 
+def launch_recurrent(rows=1):
+    batch = DeviceBatch.of(with_states(pack([(0, rows)], scattered_tables([rows])[0])), "cpu")
+    states, qkvz, by_head = torch.empty(2, 1 << 20), empty(rows, 12288), torch.empty(32)
+    qkv = kernels.convolve(qkvz, Convolution(torch.empty(4, 8192)), states, batch)
+    mixed = kernels.delta_rule(qkv, torch.empty(rows, 64), DeltaRule(16, 32, 128, 128, by_head, by_head), states, batch)
+    kernels.apply_gate(mixed, qkvz[:, 8192:], Norm(empty(128), 1e-6, 128))
+    kernels.apply_gate(mixed, mixed)
+    kernels.apply_gate(mixed, torch.empty(rows, 1))
+    kernels.convolve(qkvz, Convolution(torch.empty(3, 4096), torch.empty(4096), gated=True), states, batch)
+
+
 def launch_products():
     for form in ("q4", "q8", "fp8"):
         for rows in (1, 16, 256):
@@ -152,7 +174,7 @@ def launch_experts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize("launch", [launch_attention, launch_rows, launch_products, launch_experts])
+@pytest.mark.parametrize("launch", [launch_attention, launch_rows, launch_recurrent, launch_products, launch_experts])
 def test_kernels_fit_each_architecture(compile_for, capability, launch, tmp_path):
     compiled, faults = compile_for(capability), []
     launch()
@@ -201,6 +223,7 @@ def test_a_batch_of_another_size_compiles_nothing_new(compile_for):
     def launch(rows):
         attend([(7 * rows, 7 * rows + 1)] * rows + [(5, 6 + rows)], 128)
         launch_rows(rows)
+        launch_recurrent(rows)
         kernels.linear(empty(rows, 4096), packed(256, 4096, "q4"), None)
         mix(rows, 32, 4, 2880, 2880, "table")
 

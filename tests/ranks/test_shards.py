@@ -10,6 +10,7 @@ import torch
 
 from tests.adapters.making import lora, save_adapter
 from tests.decoder.cases import CASES, case_model, described
+from tests.kernels.batches import with_room_for_states, with_states
 from tests.runners.driving import random_tokens
 from tests.tiny_models import tiny_model
 from tokenport_server.decoder.contract import Capacity
@@ -59,11 +60,12 @@ def _logits(description, source, terms, reduce=None):
     """Of two sequences, the second under the adapter."""
     reader = Reader(source, torch.device("cpu"), torch.float32)
     decoder = DeviceDecoder(description, reader, reference, reduce)
-    decoder.allocate(Capacity(blocks=2, context_length=32, sequences=2, rows=40))
+    decoder.allocate(with_room_for_states(Capacity(blocks=2, context_length=32, sequences=2, rows=40)))
     decoder.set_adapter(1, join_terms(description, terms, reader.orders))
     positions = np.tile(np.arange(20), 2)
     arrays = random_tokens(40), positions, [positions + np.repeat([0, 32], 20)], [0, 20, 40], [20, 20], [0, 1]
-    return decoder.forward(PackedBatch(*(np.array(each, np.int32) for each in (*arrays, [[0, 1]], range(40), [0, 1]))))
+    batch = PackedBatch(*(np.array(each, np.int32) for each in (*arrays, [[0, 1]], range(40), [0, 1])))
+    return decoder.forward(with_states(batch))
 
 
 def _terms(folder, model):

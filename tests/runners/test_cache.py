@@ -64,6 +64,7 @@ def test_windows_give_blocks_back_and_a_hit_changes_nothing(saved, monkeypatch, 
     [
         ("llama", {}),
         ("mistral", {}),
+        ("qwen3_5_text", {}),
         ("gemma3_text", {"kv_cache_dtype": "int8"}),
         ("gemma3_text", {"kv_cache_dtype": "fp8", "runner": "paged"}),
     ],

@@ -1,5 +1,6 @@
 """Padding and static buffers, on the CPU. In place of a graph, a step is run again on the tensors that it first had."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +29,17 @@ def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, _
     return out
 
 
+def from_tensors(kernel):
+    """The same for a recurrent kernel of torch's."""
+
+    def run(*arguments):
+        *others, batch = arguments
+        host = replace(batch.host, row_starts=batch.runs.starts.numpy(), state_writes=batch.runs.writes.numpy())
+        return kernel(*others, replace(batch, host=host, plans={}))
+
+    return run
+
+
 class Captures:
     """Notes each replay as its size, and as the number of its set of graphs."""
 
@@ -44,9 +56,10 @@ class Captures:
 
 
 def graphed(model):
-    kernels, captures = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors}), Captures()
+    swapped = {name: from_tensors(getattr(reference, name)) for name in ("convolve", "delta_rule")}
+    kernels, captures = SimpleNamespace(**vars(reference) | swapped | {"attend": attend_from_tensors}), Captures()
     decoder = GraphedDecoder(DeviceDecoder(*described(model), kernels), lambda: captures)
-    decoder.allocate(batches_of(SHRINKING)[2])
+    decoder.allocate(batches_of(SHRINKING, decoder=decoder)[2])
     return decoder, captures
 
 
@@ -56,6 +69,14 @@ def test_decode_steps_replay_the_smallest_graph_that_fits_and_harm_no_block(name
     decoder, captures = graphed(model)
     assert largest_gap(decoder, [model], SHRINKING, allocate=False) < GAP
     assert captures.replayed == [(0, size) for size in (8, 4, 4, 1, 8, 16)]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_a_hybrid_replays_steps_of_one_row_for_each_sequence(name):
+    model = case_model(name)
+    decoder, captures = graphed(model)
+    assert largest_gap(decoder, [model], SHRINKING, allocate=False) < GAP
+    assert captures.replayed == [(0, size) for size in (8, 4, 4, 1, 8)]
 
 
 def test_adapters_come_and_go_under_one_set_of_graphs_until_a_rank_is_larger():

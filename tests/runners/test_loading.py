@@ -57,7 +57,7 @@ CASES = {
     ),
     "learned positions": ("paged", "gpt2", {}),
     "latent attention": ("paged", "deepseek_v3", LATENT_ATTENTION),
-    "hybrid": ("per-sequence", "lfm2", {}),
+    "hybrid": ("per-sequence", "lfm2_moe", {}),
     "state space": ("per-sequence", "mamba", {}),
     "alibi": ("per-sequence", "bloom", {}),
     "dynamic rope": ("per-sequence", "llama", {"rope_parameters": DYNAMIC_ROPE}),
@@ -126,7 +126,7 @@ def test_a_window_that_only_the_mask_knows_of_is_not_lost(tmp_path, caplog):
 
 
 def test_a_cache_that_cannot_take_chunks_is_fed_by_the_token(tmp_path, monkeypatch, caplog):
-    model = save_tiny_model(tmp_path, "lfm2")
+    model = save_tiny_model(tmp_path, "lfm2_moe")
     forward = type(model.model).forward
 
     def forgetful(self, input_ids, cache=None, **others):
@@ -147,7 +147,7 @@ def test_longrope_switches_for_the_whole_sequence(tmp_path):
 
 
 def test_a_step_can_be_run_again_on_a_models_own_cache(tmp_path):
-    model = save_tiny_model(tmp_path, "lfm2")
+    model = save_tiny_model(tmp_path, "lfm2_moe")
     runner, sequence = start(tmp_path).runner, new_sequence(TEXTS[0])
     assert run_step(runner, [Chunk(sequence, 0, 20, 0)]) == [[]]
     for _ in range(2):

@@ -56,11 +56,12 @@ class CpuDecoder:
 
     def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
         cache_format, caches = INT8 if eight_bit else self._float_format, self._program.caches.values()
-        return CacheLayout.of(
-            (window, heads * block_bytes(cache_format, dim) // BLOCK_SIZE) for window, heads, dim in caches
-        )
+        layers = ((window, heads * block_bytes(cache_format, dim) // BLOCK_SIZE) for window, heads, dim in caches)
+        return CacheLayout.of(layers, 4 * self._program.slot_floats)
 
     def cache_tensors(self, kind: Kind) -> list[torch.Tensor]:
+        if kind is Kind.STATE and self._program.slot_floats:
+            return [torch.from_numpy(self._room["states"])]
         kinds = (self._capacity.kind_of(window) for window, _, _ in self._program.caches.values())
         own = (cache for cache, its_kind in zip(self._caches, kinds, strict=True) if its_kind is kind)
         return [torch.from_numpy(cache).transpose(0, 1) for cache in own]
@@ -101,6 +102,7 @@ class CpuDecoder:
             "kernels": self._kernels,
             "buffers": self._places,
             "caches": np.array([cache.ctypes.data for cache in self._caches], np.int64),
+            "states": zeros((capacity.states, program.slot_floats)),
             "scratch": zeros((self._team.size, scratch_bytes), np.uint8),
             "levels": zeros((rows, program.row_bytes), np.uint8),
             "narrow": zeros((rows, products.NARROW_STRIDE)),
@@ -114,6 +116,7 @@ class CpuDecoder:
             cache_format=cache_format,
             blocks=capacity.blocks,
             window_blocks=capacity.window_blocks or capacity.blocks,
+            slot_floats=program.slot_floats,
             scratch_bytes=scratch_bytes,
             products=self._low_ranks.shape[1],
         )
@@ -127,7 +130,8 @@ class CpuDecoder:
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         program, limit = self._program, self._capacity
         rows, wanted, longest = len(batch.tokens), len(batch.logit_rows), batch.lengths.max()
-        if rows > limit.rows or longest > limit.context_length or not _has_blocks(limit, batch):
+        has_room = _has_blocks(limit, batch) and (not program.slot_floats or _has_states(limit, batch))
+        if rows > limit.rows or longest > limit.context_length or not has_room:
             raise ValueError(f"the step does not fit {limit}")  # the kernels check no bounds
         for name, (table, scale) in program.tables.items():
             values = look_up(program.arena, table, batch.tokens)
@@ -151,13 +155,15 @@ class CpuDecoder:
         given = {name: getattr(batch, name) for name in _BATCH_ARRAYS} | {"sequences": sequences}
         given |= {"tables": batch.blocks, "slots": batch.slots[0], "table_starts": batch.table_starts[0]}
         given |= {"window_slots": batch.slots[-1], "window_table_starts": batch.table_starts[-1]}
+        if self._program.slot_floats:
+            given |= {"state_reads": batch.state_reads, "state_writes": batch.state_writes}
         arrays = [np.ascontiguousarray(array, np.int32) for array in given.values()]
         steps = np.empty(2, records.STEP)
         steps[0] = self._step
         step = steps[0]
         for name, array in zip(given, arrays, strict=True):
             step[name] = array.ctypes.data
-        step["longest"] = longest
+        step["longest"], step["sequence_count"] = longest, len(batch.lengths)
         step["low_ranks"] = self._low_ranks.ctypes.data
         steps[1] = step
         steps["rows"] = len(batch.tokens), len(batch.logit_rows)
@@ -178,6 +184,10 @@ def _has_blocks(capacity: Capacity, batch: PackedBatch) -> bool:
         return bool(batch.blocks.max() < capacity.blocks)
     full, windows = np.split(batch.blocks, batch.table_starts[1, :1])
     return bool(full.max() < capacity.blocks and windows.max() < capacity.window_blocks)
+
+
+def _has_states(capacity: Capacity, batch: PackedBatch) -> bool:
+    return all(slots is not None and slots.max() < capacity.states for slots in (batch.state_reads, batch.state_writes))
 
 
 def _address(name: KernelName) -> int:

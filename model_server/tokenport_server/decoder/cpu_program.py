@@ -11,21 +11,25 @@ from torch import Tensor
 
 from tokenport_server.decoder.description import (
     Attention,
+    Convolution,
     Decoder,
+    DeltaNet,
     Experts,
     Half,
     LayerInputGate,
     LayerInputs,
     Linear,
+    Mixer,
     Mlp,
     Norm,
     Parallel,
     Rope,
+    ShortConv,
     Vector,
     find,
 )
 from tokenport_server.decoder.reader import Reader
-from tokenport_server.kernels.cpu import attention, experts, heads, products, records, rows
+from tokenport_server.kernels.cpu import attention, experts, heads, products, records, recurrent, rows
 from tokenport_server.kernels.cpu.layout import Layout
 from tokenport_server.kernels.cpu.memory import Arena, Bytes, round_up
 from tokenport_server.kernels.cpu.packing import Packed, pack
@@ -72,11 +76,12 @@ class Program:
     arena: Bytes = field(default_factory=lambda: np.zeros(0, np.uint8))
     instructions: int = 0  # their offset
     length: int = 0
-    cached: int = 0  # the instructions after which a step's keys and values are all written
+    cached: int = 0  # the instructions after which a step's keys, values and states are all written
     stops: list[Stop] = field(default_factory=list)
     kernels: dict[KernelName, int] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     caches: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by layer: window, heads, their padded size
+    slot_floats: int = 0  # of all recurrent states
     tables: dict[str, tuple[list[Packed], float]] = field(default_factory=dict)  # by buffer, with their scales
     sites: dict[Linear, list[Site]] = field(default_factory=dict)
     # The most that any operation needs: bytes for each thread, bytes of levels for each row, and floats of attention's
@@ -110,8 +115,8 @@ class _Builder:
             self._angles(rope)
         if decoder.layer_inputs:
             self._layer_inputs(decoder.layer_inputs)
-        # What follows the last attention is read by the head alone.
-        mixing = max((index + 1 for index, half in enumerate(halves) if any(find(Attention, half))), default=0)
+        # What follows the last operation that mixes tokens is read by the head alone.
+        mixing = max((index + 1 for index, half in enumerate(halves) if isinstance(half.operation, Mixer)), default=0)
         for half in halves[:mixing]:
             self._half(half, stream, stream, stream)
         self._logit_rows_only = True
@@ -144,6 +149,10 @@ class _Builder:
         match half.operation:
             case Attention() as operation:
                 self._attention(operation, x)
+            case DeltaNet() as operation:
+                self._delta_net(operation, x)
+            case ShortConv(bcx, convolution, out):
+                self._product(out, self._convolve(convolution, self._product(bcx, x, "wide"), gated=True), name)
             case Mlp() as operation:
                 self._mlp(operation, x)
             case Experts() as operation:
@@ -189,7 +198,54 @@ class _Builder:
         if not operation.borrows:
             program.cached = len(self._instructions)
         self._emit(attention.attend, **fields)
+        if operation.gate:
+            self._gate(fields["target"], operation.heads * dim, operation.gate, x)
         self._product(operation.out, fields["target"], "update")
+
+    def _delta_net(self, operation: DeltaNet, x: int) -> None:
+        program, count, key_dim, dim = self._program, operation.value_heads, operation.key_dim, operation.value_dim
+        padded, qkvz = round_up(dim, recurrent.TILE), self._product(operation.qkvz, x, "wide")
+        program.scratch_bytes = max(program.scratch_bytes, 4 * key_dim * recurrent.TILE)
+        self._emit(
+            recurrent.delta_rule,
+            ba=self._product(operation.ba, x, "ba"),
+            source=self._convolve(operation.convolution, qkvz, gated=False),
+            gates=qkvz,
+            outputs=self._buffer("delta rule", count * (padded + recurrent.FACTORS)),
+            target=self._buffer("attended", count * dim),
+            heads=count,
+            group=count // operation.key_heads,
+            keys=operation.key_heads * key_dim,
+            key_dim=key_dim,
+            value_dim=dim,
+            padded_dim=padded,
+            rates=self._arena.add(self._reader.vector(operation.log_rates).exp().numpy()),
+            step_bias=self._vector(operation.step_bias),
+            norm=self._norm(operation.norm),
+            state=self._state(count * key_dim * padded),
+        )
+        program.cached = len(self._instructions)
+        self._product(operation.out, self._buffer("attended"), "update")
+
+    def _convolve(self, convolution: Convolution, source: int, gated: bool) -> int:
+        channels, width = convolution.channels, convolution.width
+        padded = round_up(channels, STRIP)
+        bias = self._reader.vector(convolution.bias) if convolution.bias else torch.zeros(channels)
+        weights = np.pad(torch.vstack([bias, self._reader.taps(convolution)]).numpy(), [(0, 0), (0, padded - channels)])
+        target = self._buffer("convolved", channels + recurrent.TILE)  # the last head's values are read as whole tiles
+        sizes = {"channels": channels, "padded": padded, "width": width, "state": self._state((width - 1) * padded)}
+        arrays = {"bias": self._arena.add(weights[0]), "weights": self._arena.add(weights[1:])}
+        self._emit(recurrent.convolve, source=source, target=target, gated=gated, **sizes, **arrays)
+        self._program.cached = len(self._instructions)
+        return target
+
+    def _state(self, floats: int) -> int:
+        self._program.slot_floats += floats
+        return self._program.slot_floats - floats
+
+    def _gate(self, target: int, width: int, gate: Linear, x: int) -> None:
+        gates = self._product(gate, x, "wide")
+        self._emit(recurrent.gate, target=target, gates=gates, width=width, single=gate.outputs == 1)
 
     def _mlp(self, mlp: Mlp, x: int) -> int:
         units = self._product(mlp.gate_up, x, "wide", gated=True, activation=astuple(mlp.activation))
@@ -198,6 +254,8 @@ class _Builder:
     def _experts(self, operation: Experts, x: int, stream: int) -> None:
         router, mlp, count = operation.router, operation.routed, operation.router.linear.outputs
         shared = self._mlp(operation.shared, x) if operation.shared else 0
+        if operation.shared_gate:
+            self._gate(shared, self._hidden, operation.shared_gate, x)
         scores = self._product(router.linear, self._normed(router.norm, stream, "routed") if router.norm else x, "wide")
         gate_up = [self._pack(mlp.gate_up, expert, gated=True)[0] for expert in range(count)]
         down = [self._pack(mlp.down, expert)[0] for expert in range(count)]

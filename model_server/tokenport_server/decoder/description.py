@@ -12,7 +12,7 @@ from msgspec.structs import astuple, replace
 
 # What a dimension counts, and so how ranks divide it. Without one, every rank holds all of it.
 Axis = Literal["heads", "kv_heads", "units"]
-Role = Literal["layer", "router", "head", "table"]
+Role = Literal["layer", "router", "head", "table"]  # "router" is any small matrix of scores that is kept precise
 T = TypeVar("T")
 
 
@@ -116,7 +116,7 @@ class Activation(Node, frozen=True):
 
 
 class Attention(Node, frozen=True):
-    """Causal attention. In order: `qkv`, the norms, `clip`, the rope, the scores, `softcap`, softmax, `out`."""
+    """Causal attention. In order: `qkv`, the norms, `clip`, the rope, the scores, `softcap`, softmax, `gate`, `out`."""
 
     qkv: Linear  # the outputs are all queries, then all keys, then all values; only queries if `borrows`
     out: Linear
@@ -138,6 +138,52 @@ class Attention(Node, frozen=True):
     # If not 0, a query is multiplied by 1 + query_growth * log(1 + position // growth_period).
     query_growth: float = 0.0
     growth_period: int = 1
+    gate: Linear | None = None  # the heads' outputs are multiplied by the sigmoid of this
+
+
+class Convolution(Node, frozen=True):
+    """Each channel is a weighted sum of its own latest `width` values. Those before a text's start are zero."""
+
+    weights: tuple[Vector, ...]  # end to end, they are [channels, width], with the oldest value's weight first
+    width: int
+    bias: Vector | None = None
+
+    @property
+    def channels(self) -> int:
+        return sum(each.span.size for each in self.weights) // self.width
+
+
+class ShortConv(Node, frozen=True):
+    """`out(c * convolution(b * x))`."""
+
+    bcx: Linear  # the outputs are b, then c, then x
+    convolution: Convolution
+    out: Linear
+
+
+class DeltaNet(Node, frozen=True):
+    """The gated delta rule. Each value head has a state S of [key_dim, value_dim], and neighbours share a key head.
+
+    Queries, keys and values pass through the convolution and SiLU. Then each q and k is divided by
+    `sqrt(sum(x²) + 1e-6)`, and q by `sqrt(key_dim)` too. For each token in turn:
+
+        S *= exp(-exp(log_rates) * softplus(a + step_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+
+    The head gives `norm(q @ S) * silu(z)` to `out`.
+    """
+
+    qkvz: Linear  # the outputs are all queries, then all keys, all values and all of z
+    ba: Linear  # b for each value head, then a
+    convolution: Convolution
+    log_rates: Vector  # [value_heads]
+    step_bias: Vector  # [value_heads]
+    norm: Norm
+    out: Linear
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
 
 
 class Mlp(Node, frozen=True):
@@ -168,6 +214,7 @@ class Experts(Node, frozen=True):
     router: Router
     routed: Mlp  # its linears are stacks
     shared: Mlp | None = None
+    shared_gate: Linear | None = None  # of one output, whose sigmoid multiplies the shared expert's
 
 
 class LayerInputGate(Node, frozen=True):
@@ -185,7 +232,8 @@ class Parallel(Node, frozen=True):
     halves: "tuple[Half, ...]"
 
 
-Operation = Attention | Mlp | Experts | LayerInputGate | Parallel
+Mixer = Attention | DeltaNet | ShortConv  # the operations that read earlier tokens
+Operation = Mixer | Mlp | Experts | LayerInputGate | Parallel
 
 
 class Half(Node, frozen=True):

@@ -32,7 +32,7 @@ class DeviceDecoder:
         self._adapters = AdapterSlots(weights.products, self.device, self._dtype)
         storing = (each for each in find(Attention, decoder) if not each.borrows)
         cached = {each.cache: CachedLayer(each.window, each.kv_heads, each.head_dim, self._dtype) for each in storing}
-        self._cache = DeviceCache(cached, self.device)
+        self._cache = DeviceCache(cached, self.device, weights.slot_floats)
         self._rotations: dict[Rope, Tensor] = {}
 
     def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
@@ -67,7 +67,7 @@ class DeviceDecoder:
     def run(self, batch: DeviceBatch) -> Tensor:
         """A step's work on the device: its logits, which may be in the weights' dtype."""
         by_adapter = None if batch.host.adapters is None else self.kernels.group(batch.adapters, self._adapters.count)
-        step = Step(self.kernels, self._reduce, batch, self._cache.layers, self._rotations, by_adapter)
+        step = Step(self.kernels, self._reduce, batch, self._cache, self._rotations, by_adapter)
         stream = Stream(_look_up(self._embedding, batch.tokens, self._dtype), scale=self._decoder.embedding_scale)
         if self._layer_inputs:
             stream = Stream(self.kernels.add_norm(stream, None)[1])

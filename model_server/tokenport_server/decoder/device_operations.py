@@ -12,11 +12,21 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
-from tokenport_server.decoder.description import Attention, Experts, Half, LayerInputGate, Mlp, Parallel, Rope
-from tokenport_server.decoder.device_cache import LayerCache
+from tokenport_server.decoder.description import (
+    Attention,
+    DeltaNet,
+    Experts,
+    Half,
+    LayerInputGate,
+    Mlp,
+    Parallel,
+    Rope,
+    ShortConv,
+)
+from tokenport_server.decoder.device_cache import DeviceCache
 from tokenport_server.decoder.device_weights import Product, Weights
 from tokenport_server.kernels.device_batch import DeviceBatch
-from tokenport_server.kernels.operands import Activation, Heads, Norm, Router, Stream
+from tokenport_server.kernels.operands import Activation, DeltaRule, Heads, Norm, Router, Stream
 from tokenport_server.kernels.select import Kernels
 
 Reduce = Callable[[Tensor], None]  # sums a tensor over all ranks, in place
@@ -29,7 +39,7 @@ class Step:
     kernels: Kernels
     reduce: Reduce | None
     batch: DeviceBatch
-    caches: Mapping[int, LayerCache]  # by `Attention.cache`
+    cache: DeviceCache
     rotations: Mapping[Rope, Tensor]
     by_adapter: Any  # the rows, as `Kernels.group` gives them; None if no row has an adapter
     layer_inputs: Tensor | None = None  # [rows, layers, width]
@@ -68,6 +78,7 @@ class _Attention:
     def __init__(self, attention: Attention, weights: Weights) -> None:
         self._attention = attention
         self._qkv, self._out = weights.product(attention.qkv), weights.product(attention.out)
+        self._gate = weights.product(attention.gate) if attention.gate else None
         self._sinks = weights.vector(attention.sinks)
         self._heads = Heads(
             attention.heads,
@@ -82,7 +93,11 @@ class _Attention:
 
     def __call__(self, stream: Stream, norm: Norm | None, step: Step) -> tuple[Tensor, Tensor]:
         attention, kernels, squares = self._attention, step.kernels, None
-        qkv, summed = step.norm_multiply(stream, norm, self._qkv)
+        if self._gate:
+            x, summed = kernels.add_norm(stream, norm)
+            qkv, gates = step.multiply(x, self._qkv), step.multiply(x, self._gate)
+        else:
+            (qkv, summed), gates = step.norm_multiply(stream, norm, self._qkv), None
         if attention.norms_span_heads:
             keys = 0 if attention.borrows else attention.kv_heads * attention.head_dim
             # Each rank divides before the sum, since not every KV head is held by as many ranks.
@@ -90,13 +105,45 @@ class _Attention:
             squares = kernels.mean_squares(qkv, (attention.heads * attention.head_dim, keys), (query_width, key_width))
             if step.reduce:
                 step.reduce(squares)
-        key_cache, value_cache, kind = step.caches[attention.cache]
+        key_cache, value_cache, kind = step.cache.layers[attention.cache]
         cache, rotations = (key_cache, value_cache), step.rotations[attention.rope] if attention.rope else None
         queries = kernels.rope_store(qkv, self._heads, squares, rotations, *cache, step.batch, kind)
         mixed = kernels.attend(
             queries, *cache, step.batch, attention.scale, attention.window, attention.softcap, self._sinks, kind
-        )
-        return step.multiply(mixed.flatten(1), self._out), summed
+        ).flatten(1)
+        return step.multiply(mixed if gates is None else kernels.apply_gate(mixed, gates), self._out), summed
+
+
+class _DeltaNet:
+    def __init__(self, net: DeltaNet, weights: Weights) -> None:
+        self._qkvz, self._ba, self._out = (weights.product(each) for each in (net.qkvz, net.ba, net.out))
+        self._convolution, self._norm = weights.convolution(net.convolution, gated=False), weights.norm(net.norm)
+        self._history = weights.state(self._convolution.weights[1:].numel())
+        self._state = weights.state(net.value_heads * net.key_dim * net.value_dim)
+        log_rates, step_bias = weights.vector(net.log_rates), weights.vector(net.step_bias)
+        assert log_rates is not None
+        assert step_bias is not None
+        self._rule = DeltaRule(net.key_heads, net.value_heads, net.key_dim, net.value_dim, log_rates, step_bias)
+
+    def __call__(self, stream: Stream, norm: Norm | None, step: Step) -> tuple[Tensor, Tensor]:
+        kernels, states = step.kernels, step.cache.states
+        x, summed = kernels.add_norm(stream, norm)
+        qkvz, ba = step.multiply(x, self._qkvz), step.multiply(x, self._ba, torch.float32)
+        qkv = kernels.convolve(qkvz, self._convolution, states[:, self._history], step.batch)
+        mixed = kernels.delta_rule(qkv, ba, self._rule, states[:, self._state], step.batch)
+        return step.multiply(kernels.apply_gate(mixed, qkvz[:, qkv.shape[1] :], self._norm), self._out), summed
+
+
+class _ShortConv:
+    def __init__(self, conv: ShortConv, weights: Weights) -> None:
+        self._bcx, self._out = weights.product(conv.bcx), weights.product(conv.out)
+        self._convolution = weights.convolution(conv.convolution, gated=True)
+        self._history = weights.state(self._convolution.weights[1:].numel())
+
+    def __call__(self, stream: Stream, norm: Norm | None, step: Step) -> tuple[Tensor, Tensor]:
+        bcx, summed = step.norm_multiply(stream, norm, self._bcx)
+        mixed = step.kernels.convolve(bcx, self._convolution, step.cache.states[:, self._history], step.batch)
+        return step.multiply(mixed, self._out), summed
 
 
 class _Mlp:
@@ -128,6 +175,7 @@ class _Experts:
         self._gate_up, self._down = weights.stack(routed.gate_up), weights.stack(routed.down)
         self._activation = Activation(*astuple(routed.activation))
         self._shared = _Mlp(experts.shared, weights) if experts.shared else None
+        self._shared_gate = weights.product(experts.shared_gate) if experts.shared_gate else None
 
     def __call__(self, stream: Stream, norm: Norm | None, step: Step) -> tuple[Tensor, Tensor]:
         kernels = step.kernels
@@ -135,6 +183,8 @@ class _Experts:
         scored = kernels.add_norm(Stream(summed), self._router_norm)[0] if self._router_norm else x
         routes = kernels.route(step.multiply(scored, self._scorer, torch.float32), self._router)
         shared = self._shared(Stream(x), None, step)[0] if self._shared else None
+        if shared is not None and self._shared_gate:
+            shared = kernels.apply_gate(shared, step.multiply(x, self._shared_gate, torch.float32))
         return kernels.mix_experts(x, routes, self._gate_up, self._down, self._activation, shared), summed
 
 
@@ -164,6 +214,8 @@ class _Parallel:
 
 _OPERATIONS: dict[type, Callable[[Any, Weights], Callable[[Stream, Norm | None, Step], tuple[Tensor, Tensor]]]] = {
     Attention: _Attention,
+    DeltaNet: _DeltaNet,
+    ShortConv: _ShortConv,
     Mlp: _Mlp,
     Experts: _Experts,
     LayerInputGate: _LayerInputGate,

@@ -10,11 +10,12 @@ from tokenport_server.decoder import description
 from tokenport_server.decoder.description import Linear, Vector
 from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.kernels.device_batch import upload
-from tokenport_server.kernels.operands import Matrix, Norm, Stack, Terms, Weight
+from tokenport_server.kernels.operands import Convolution, Matrix, Norm, Stack, Terms, Weight
 from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized, join
 
 _LEAST_SLOTS, _LEAST_RANK = 8, 16
+_STATE_ALIGNMENT = 32  # floats
 
 
 class Product:
@@ -31,6 +32,16 @@ class Weights:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.products: dict[Linear, Product] = {}
+        self.slot_floats = 0
+
+    def state(self, floats: int) -> slice:
+        """Room for a layer's recurrent state in every slot."""
+        start = self.slot_floats
+        self.slot_floats += floats + -floats % _STATE_ALIGNMENT
+        return slice(start, start + floats)
+
+    def convolution(self, convolution: description.Convolution, gated: bool) -> Convolution:
+        return Convolution(self._reader.taps(convolution), self.vector(convolution.bias), gated)
 
     def vector(self, vector: Vector | None) -> Tensor | None:
         return None if vector is None else self._reader.vector(vector)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tokenport_server.decoder.description import Decoder, Linear, Part, Span, Vector, find
+from tokenport_server.decoder.description import Convolution, Decoder, Linear, Part, Span, Vector, find
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.quantized import Quantized, join
 from tokenport_server.weights.lora import LowRank
@@ -39,6 +39,10 @@ class Reader:
         saved = _finite(vector.name, self._source[vector.name].widen(ALL)).flatten()
         _check_shape(vector.name, saved.shape, (vector.saved_size,))
         return (saved[_index(vector.span, {})].to(self.device, torch.float32) + vector.offset) * vector.scale
+
+    def taps(self, convolution: Convolution) -> Tensor:
+        """Its weights in float32, as [width, channels]."""
+        return torch.cat([self.vector(each) for each in convolution.weights]).view(-1, convolution.width).T.contiguous()
 
     def matrix(self, linear: Linear, expert: int = 0) -> Matrix:
         """Floats are in `dtype`, except a router's, which are as precise as they were saved."""

@@ -1,4 +1,4 @@
-"""One rank's part of a decoder: some of its attention heads, and some of each MLP's and expert's units.
+"""One rank's part of a decoder: some of each layer's heads or channels, and some of each MLP's and expert's units.
 
 Each half of a layer then gives a partial output, and the sum over all ranks is the whole.
 """
@@ -9,7 +9,20 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tokenport_server.decoder.description import Attention, Axis, Decoder, Experts, Half, Linear, Mlp, Span, rewrite
+from tokenport_server.decoder.description import (
+    Attention,
+    Axis,
+    Decoder,
+    DeltaNet,
+    Experts,
+    Half,
+    Linear,
+    Mixer,
+    Mlp,
+    ShortConv,
+    Span,
+    rewrite,
+)
 from tokenport_server.errors import StartupError
 
 _NO_HEAD = 32  # outputs of the head that lets the other ranks run the same steps as the first
@@ -19,8 +32,10 @@ T = TypeVar("T")
 def shard(decoder: Decoder, rank: int, ranks: int) -> Decoder:
     """As evenly as can be. The first rank has the most KV heads, and the head."""
     decoder = rewrite(Attention, lambda attention: _attention(attention, rank, ranks), decoder)
+    decoder = rewrite(DeltaNet, lambda delta_net: _delta_net(delta_net, rank, ranks), decoder)
+    decoder = rewrite(ShortConv, lambda short_conv: _short_conv(short_conv, rank, ranks), decoder)
     decoder = rewrite(Mlp, lambda mlp: _mlp(mlp, rank, ranks), decoder)
-    decoder = rewrite(Half, lambda h: replace(h, partial=isinstance(h.operation, Attention | Mlp | Experts)), decoder)
+    decoder = rewrite(Half, lambda h: replace(h, partial=isinstance(h.operation, Mixer | Mlp | Experts)), decoder)
     return replace(decoder, head=decoder.head.rows(0, _NO_HEAD)) if rank else decoder
 
 
@@ -41,13 +56,29 @@ def _attention(whole: Attention, rank: int, ranks: int) -> Attention:
     return replace(part, heads=len(heads), kv_heads=len(kv_heads), out=_summed(part.out, rank))
 
 
+def _delta_net(whole: DeltaNet, rank: int, ranks: int) -> DeltaNet:
+    _check_count(ranks, whole.key_heads, "delta-net heads")
+    heads = _split(range(whole.key_heads), ranks)[rank]
+    part = _narrowed(whole, {"heads": (heads, whole.key_heads)})
+    return replace(part, key_heads=len(heads), value_heads=part.log_rates.span.size, out=_summed(part.out, rank))
+
+
+def _short_conv(whole: ShortConv, rank: int, ranks: int) -> ShortConv:
+    _check_count(ranks, whole.out.inputs, "convolutions")
+    part = _narrowed(whole, {"units": _share_of_units(whole.out.inputs, rank, ranks)})
+    return replace(part, out=_summed(part.out, rank))
+
+
 def _mlp(whole: Mlp, rank: int, ranks: int) -> Mlp:
-    units = whole.down.inputs
-    _check_count(ranks, units, "MLPs")
-    # Cut between groups of quantized weights wherever there are enough.
-    runs = next((units // run for run in (128, 64, 32, 16) if units % run == 0 and units // run >= ranks), units)
-    part = _narrowed(whole, {"units": (_split(range(runs), ranks)[rank], runs)}, whole.down.parts[0].module)
+    _check_count(ranks, whole.down.inputs, "MLPs")
+    part = _narrowed(whole, {"units": _share_of_units(whole.down.inputs, rank, ranks)}, whole.down.parts[0].module)
     return replace(part, down=_summed(part.down, rank))
+
+
+def _share_of_units(units: int, rank: int, ranks: int) -> tuple[range, int]:
+    """Cut between groups of quantized weights wherever there are enough."""
+    runs = next((units // run for run in (128, 64, 32, 16) if units % run == 0 and units // run >= ranks), units)
+    return _split(range(runs), ranks)[rank], runs
 
 
 def _narrowed(operation: T, shares: Mapping[Axis, tuple[range, int]], order_of: str = "") -> T:

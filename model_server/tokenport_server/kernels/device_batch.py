@@ -1,7 +1,7 @@
 """A packed batch on the device, moved there in one copy."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,15 @@ TILE_ROWS = 128
 SPARE_TILES = 64  # that a step has for splitting its longest contexts: with 8 KV heads, enough to fill a large GPU
 _SHORTEST_SPLIT = 64  # keys
 _ALIGNMENT = 4  # int32s: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+
+
+class Runs(NamedTuple):
+    """What the layers with a recurrent state read. All are empty for a model that has none."""
+
+    starts: torch.Tensor  # [sequences + 1] each one's first row
+    sequences: torch.Tensor  # [rows]
+    reads: torch.Tensor  # as in PackedBatch
+    writes: torch.Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +42,7 @@ class DeviceBatch:
     prefill_tiles: torch.Tensor  # [tiles, 4] those of several rows
     decode_tiles: torch.Tensor  # [tiles, 6] the others
     merges: torch.Tensor  # [at most SPARE_TILES, 3] a split row, its first tile and its splits; then zeros
+    runs: Runs
     slots: tuple[torch.Tensor, ...]  # for each kind of cache: [rows]
     table_starts: tuple[torch.Tensor, ...]  # for each kind of cache: [sequences] where its table starts in `blocks`
     blocks: torch.Tensor
@@ -58,9 +68,10 @@ class DeviceBatch:
         for part in parts[:-1]:
             views.append(buffer[start : start + part.size].view(part.shape))
             start += _aligned(part.size)
-        tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, *by_kind = views
+        tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, *rest = views
+        runs, by_kind = Runs(*rest[: len(Runs._fields)]), rest[len(Runs._fields) :]
         tables = tuple(by_kind[: len(by_kind) // 2]), tuple(by_kind[len(by_kind) // 2 :]), buffer[start:]
-        return cls(tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, *tables, packed)
+        return cls(tokens, positions, adapters, logit_rows, prefill_tiles, decode_tiles, merges, runs, *tables, packed)
 
 
 def buffer_size(packed: PackedBatch) -> int:
@@ -132,7 +143,13 @@ def _parts(packed: PackedBatch) -> list[NDArray[Any]]:
     by_row = np.zeros_like(packed.tokens) if adapters is None else adapters.repeat(np.diff(packed.row_starts))
     tables = [*packed.slots, *packed.table_starts, packed.blocks]
     per_row = [packed.tokens, packed.positions, by_row]
-    return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), *tables]
+    return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), *_runs(packed), *tables]
+
+
+def _runs(packed: PackedBatch) -> list[NDArray[Any]]:
+    if packed.state_reads is None or packed.state_writes is None:
+        return len(Runs._fields) * [packed.tokens[:0]]
+    return [packed.row_starts, _spread(np.diff(packed.row_starts))[0], packed.state_reads, packed.state_writes]
 
 
 def _join(parts: list[NDArray[Any]]) -> Ints:

@@ -71,6 +71,21 @@ class Heads(NamedTuple):
     growth_period: int = 1
 
 
+class Convolution(NamedTuple):
+    weights: Tensor  # [width, channels] float32, with the oldest value's first
+    bias: Tensor | None = None
+    gated: bool = False  # as in `ShortConv`: a row is b, c and x. Else SiLU follows, as in `DeltaNet`
+
+
+class DeltaRule(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    log_rates: Tensor
+    step_bias: Tensor
+
+
 class Router(NamedTuple):
     top_k: int
     sigmoid: bool = False  # else softmax

@@ -23,6 +23,7 @@ from tokenport_server.kernels.operands import (
     Weight,
 )
 from tokenport_server.kernels.packed import Packed
+from tokenport_server.kernels.reference_recurrent import apply_gate, convolve, delta_rule  # noqa: F401
 
 CAPTURABLE = False  # attention is planned on the host, which also groups the rows
 

@@ -13,6 +13,8 @@ from tokenport_server.kernels import reference
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import (
     Activation,
+    Convolution,
+    DeltaRule,
     Heads,
     Matrix,
     Norm,
@@ -112,6 +114,24 @@ class Kernels(Protocol):
         """Causal attention of [rows, heads, head_dim] over the caches, which already hold those rows.
 
         A row sees the last `window` tokens, itself included; 0 is all. `sinks` is float32 [heads].
+        """
+
+    def convolve(self, x: Tensor, convolution: Convolution, histories: Tensor, batch: DeviceBatch) -> Tensor:
+        """[rows, channels], from the first columns of `x`.
+
+        `histories` is float32 [slots, (width - 1) * channels], with any stride from one slot to the next.
+        """
+
+    def delta_rule(self, qkv: Tensor, ba: Tensor, rule: DeltaRule, states: Tensor, batch: DeviceBatch) -> Tensor:
+        """Each head's `q @ S`, as [rows, value_heads * value_dim]. `ba` is float32.
+
+        `states` is float32 [slots, value_heads * key_dim * value_dim], with any stride from one slot to the next.
+        """
+
+    def apply_gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None) -> Tensor:
+        """`x * sigmoid(gates)`, where a row may have one gate. With a norm, each head's `norm(x) * silu(gates)`.
+
+        `gates` may have any stride from one row to the next.
         """
 
     def least_kept(

@@ -89,10 +89,12 @@ def split_experts(source: Source) -> Source:
         for part, rows in zip(("gate", "up"), halves, strict=True) if kind == "gate_up" else [(kind, ALL)]:
             shape = (len(range(outputs)[rows]), *inputs)
             for expert in range(stored.shape[0]):
-                readers = (partial(_of_expert, read, expert, interleaved, rows) for read in (stored.read, stored.widen))
+                readers: list[Any] = [
+                    partial(_of_expert, f, expert, interleaved, rows) for f in (stored.read, stored.widen)
+                ]
                 split[f"{module}.{expert}.{part}_proj.{'bias' if bias else 'weight'}"] = Stored(
                     partial(tuple, shape), *readers
-                )  # type: ignore[arg-type]
+                )
     return split
 
 
@@ -119,6 +121,8 @@ def _draw(name: str, shape: torch.Size, rows: slice | int, device: torch.device,
         return _draw(f"{name}.{rows}", shape[1:], ALL, device, dtype)
     if len(shape) == 1 or "bias" in name:
         return torch.full(shape, float("bias" not in name), device=device, dtype=dtype)[rows]
+    if len(shape) == 3 and shape[1] == 1:  # a convolution's
+        return _draw(name, torch.Size([shape[0], shape[2]]), rows, device, dtype)[:, None]
     wanted = range(shape[0])[rows]
     if len(shape) > 2:
         return torch.stack([_draw(name, shape, index, device, dtype) for index in wanted])

@@ -60,9 +60,9 @@ def test_only_a_gate_and_its_up_projection_must_share_their_order(tmp_path, capl
     assert ("read the same inputs" in caplog.text) == (way == "paged")
 
 
-@pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2", "per-sequence")])
+@pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2_moe", "per-sequence")])
 def test_other_architectures_run_packed(tmp_path, name, way):
-    model = tiny_model(name, **{"block_auto_adjust_ff_dim": False} if name == "lfm2" else {})
+    model = tiny_model(name)
     save_gptq(tmp_path, model, act_order=True)
     assert_serves(tmp_path, model, way, "gptq-4bit")
 

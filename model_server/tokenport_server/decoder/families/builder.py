@@ -10,6 +10,7 @@ from tokenport_server.decoder.description import (
     Activation,
     Attention,
     Axis,
+    Convolution,
     Decoder,
     Experts,
     Half,
@@ -64,7 +65,7 @@ class Modules:
         """Without a name, it has no weights."""
         size = size or self.hidden
         weight = self.vector(f"{name}.weight", size, axis, offset=self._norm_offset) if name else None
-        return Norm(weight, self.config.rms_norm_eps, size)
+        return Norm(weight, getattr(self.config, self._option("norm_eps", "rms_norm_eps")), size)
 
     def linear(self, name: str, outputs: int, inputs: int, role: Role = "layer", bias: bool = False) -> Linear:
         """One that every rank holds whole."""
@@ -78,10 +79,28 @@ class Modules:
             built.append(Part(self.prefix + name, (whole, self.hidden), Span(0, size, axis, offset=before), bias))
         return Linear(tuple(built), Span(0, self.hidden), experts=experts)
 
+    def interleaved(self, name: str, groups: int, *runs: int, bias: bool = False) -> Linear:
+        """From the residual stream. The saved layer has, for each group of heads, a run of each part's outputs."""
+        stride, parts = sum(runs), []
+        for index, run in enumerate(runs):
+            rows = Span(0, groups * run, "heads", offset=sum(runs[:index]), run=run, stride=stride)
+            parts.append(Part(self.prefix + name, (groups * stride, self.hidden), rows, bias))
+        return Linear(tuple(parts), Span(0, self.hidden))
+
+    def convolution(self, name: str, width: int, axis: Axis, *channels: int, bias: bool = False) -> Convolution:
+        """Ranks divide each run of `channels` alike."""
+        spans = (Span(0, run * width, axis, offset=sum(channels[:i]) * width) for i, run in enumerate(channels))
+        weights = tuple(Vector(f"{self.prefix}{name}.weight", sum(channels) * width, span) for span in spans)
+        return Convolution(weights, width, self.vector(f"{name}.bias", sum(channels), axis) if bias else None)
+
     def back(self, name: str, inputs: int, axis: Axis, bias: bool = False, experts: int = 0) -> Linear:
         """To the residual stream."""
         part = Part(self.prefix + name, (self.hidden, inputs), Span(0, self.hidden), bias)
         return Linear((part,), Span(0, inputs, axis), experts=experts)
+
+    def _option(self, rare: str, usual: str) -> str:
+        """Which of its two names an option has in this config."""
+        return rare if hasattr(type(self.config.unnoted), rare) else usual
 
 
 class Layer(Modules):
@@ -108,7 +127,7 @@ class Layer(Modules):
 
     @property
     def activation(self) -> Activation:
-        option = "hidden_activation" if hasattr(type(self.config.unnoted), "hidden_activation") else "hidden_act"
+        option = self._option("hidden_activation", "hidden_act")
         if (name := getattr(self.config, option)) not in _ACTIVATIONS:
             raise Unsupported(f"its {option} is {name!r}")
         return _ACTIVATIONS[name]
@@ -122,6 +141,7 @@ class Layer(Modules):
         self,
         *,
         names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
+        out_name: str = "o_proj",
         bias: bool = False,
         out_bias: bool | None = None,
         qk_norm: Literal["head", "all"] | None = None,
@@ -140,7 +160,7 @@ class Layer(Modules):
             fields["rope"] = self.rope(dim)
         return Attention(
             qkv=self.into(*parts, bias=bias),
-            out=self.back("self_attn.o_proj", heads * dim, "heads", bias if out_bias is None else out_bias),
+            out=self.back(f"self_attn.{out_name}", heads * dim, "heads", bias if out_bias is None else out_bias),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=dim,

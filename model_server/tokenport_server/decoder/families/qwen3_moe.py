@@ -11,10 +11,10 @@ def describe(model: Model) -> Decoder:
 def _layer(layer: Layer) -> Halves:
     config = layer.config
     attention = layer.attention(bias=config.attention_bias, qk_norm="head", window=config.sliding_window or 0)
-    return layer.pre_norm(attention, _feed_forward(layer))
+    return layer.pre_norm(attention, feed_forward(layer))
 
 
-def _feed_forward(layer: Layer) -> Experts | Mlp:
+def feed_forward(layer: Layer) -> Experts | Mlp:
     config = layer.config
     if (
         layer.index in config.mlp_only_layers

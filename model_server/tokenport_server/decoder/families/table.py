@@ -14,6 +14,7 @@ from tokenport_server.decoder.families import (
     glm4_moe,
     gpt_oss,
     granite,
+    lfm2,
     llama,
     ministral3,
     mistral,
@@ -23,7 +24,9 @@ from tokenport_server.decoder.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from tokenport_server.decoder.families.builder import Model, Options, Unsupported
@@ -46,6 +49,7 @@ FAMILIES = {
     "gpt_oss": Family(gpt_oss.describe),
     "granite": Family(granite.describe),
     "granitemoe": Family(granite.describe),
+    "lfm2": Family(lfm2.describe, idle=("block_ffn_dim_multiplier", "block_multiple_of")),
     "llama": Family(llama.describe),
     "ministral": Family(mistral.describe),
     "ministral3": Family(ministral3.describe),
@@ -57,12 +61,15 @@ FAMILIES = {
     "phi3": Family(phi3.describe, idle=("original_max_position_embeddings",)),
     "qwen2": Family(qwen2.describe),
     "qwen3": Family(qwen3.describe),
+    "qwen3_5_moe_text": Family(qwen3_5.describe, norm_offset=1.0),
+    "qwen3_5_text": Family(qwen3_5.describe, norm_offset=1.0),
     "qwen3_moe": Family(qwen3_moe.describe),
+    "qwen3_next": Family(qwen3_next.describe, norm_offset=1.0),
     "smollm3": Family(smollm3.describe, idle=("use_sliding_window",)),
 }
 
 # Models with a vision tower, which give text to their text model as it is.
-WRAPPERS = frozenset({"gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm"})
+WRAPPERS = frozenset({"gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm"})
 
 # Options that are about training, tokens or what a call returns, and the sizes of an MLP that no layer may have.
 _IDLE = re.compile(

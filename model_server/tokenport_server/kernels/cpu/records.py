@@ -25,6 +25,8 @@ STEP = _record(
     " rows positions sequences row_starts longest logit_rows"
     # All block tables; then the slots and the tables' starts, for layers without a window and for those with one.
     " tables slots table_starts window_slots window_table_starts"
+    # Recurrent states: the slots, of `slot_floats` each, and which of them PackedBatch has the step read and write.
+    " states slot_floats state_reads state_writes sequence_count"
     # Each run is (first row, end row, slot): rows that share an adapter.
     " runs run_count"
 )
@@ -66,6 +68,19 @@ ATTENTION = _record(
     query_norm=NORM,
     key_norm=NORM,
     value_norm=NORM,
+)
+
+# target *= sigmoid(gates), where a row may have a `single` gate.
+GATE = _record("target gates width single")
+
+# `weights` is [width, padded], and a slot has [width - 1, padded] earlier inputs from its float number `state`.
+# If `gated`, the source is a short convolution's b, c and x. Else SiLU follows.
+CONVOLUTION = _record("source target channels padded width weights bias state gated")
+
+# The source has `keys` floats of queries, as many of keys, and the values. `gates` has z after as many floats as those.
+# From its float number `state`, a slot has [heads, tiles, key_dim, TILE], where a head's tiles make `padded_dim`.
+DELTA_RULE = _record(
+    "source gates ba outputs target heads group keys key_dim value_dim padded_dim rates step_bias state", norm=NORM
 )
 
 # A row of `choices` has its `top_k` weights, then its experts, then the places of its picks among all picks.

@@ -7,7 +7,7 @@ only through the choice of a kernel and the splitting of its context, which `rep
 
 from functools import partial
 
-from tokenport_server.kernels.triton import attention, cache, floors, low_rank, picking, routing, rowwise
+from tokenport_server.kernels.triton import attention, cache, floors, low_rank, picking, recurrent, routing, rowwise
 from tokenport_server.kernels.triton.products import Products
 
 
@@ -17,6 +17,9 @@ class TritonKernels(Products):
     activate = staticmethod(rowwise.activate)
     add_norm = staticmethod(rowwise.add_norm)
     add_terms = staticmethod(low_rank.add_terms)
+    apply_gate = staticmethod(recurrent.apply_gate)
+    convolve = staticmethod(recurrent.convolve)
+    delta_rule = staticmethod(recurrent.delta_rule)
     group = staticmethod(low_rank.group)
     least_kept = staticmethod(floors.least_kept)
     mean_squares = staticmethod(rowwise.mean_squares)

@@ -11,6 +11,7 @@ from tokenport_server.weights.gguf.blocks import read_floats
 Fields = dict[str, Any]
 
 ROPE_DIVISORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_PARTIAL_ROPE = {"phi3", "glm4moe", "qwen35", "qwen35moe", "qwen3next"}
 # Keys about attention and the rope that llama.cpp too ignores, in the architectures that do not read them here.
 _IDLE_KEYS = {
     *(f"attention.{key}" for key in ("value_length", "value_length_swa", "sliding_window", "layer_norm_epsilon")),
@@ -204,6 +205,39 @@ def _gpt_oss(own: _Metadata) -> Fields:
     return {"model_type": "gpt_oss", "rope_parameters": rope, **own.experts(), **own.windows(2), **own.biases()}
 
 
+def _qwen_hybrid(own: _Metadata) -> Fields:
+    period = own.get("full_attention_interval", 4)
+    recurrent = own.get("attention.recurrent_layers") or [(index + 1) % period for index in range(own.layers)]
+    kinds = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next"}
+    fields = {
+        "model_type": kinds[own.file.architecture],
+        "rope_parameters": {"partial_rotary_factor": 1.0} | own.rope(),
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[: own.layers]],
+        "linear_conv_kernel_dim": own["ssm.conv_kernel"],
+        "linear_num_key_heads": own["ssm.group_count"],
+        "linear_num_value_heads": own["ssm.time_step_rank"],
+        "linear_key_head_dim": own["ssm.state_size"],
+        "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
+    }
+    if own.file.architecture == "qwen35":
+        return fields
+    shared = {"shared_expert_intermediate_size": own["expert_shared_feed_forward_length"]}
+    return fields | own.experts("num_experts") | shared
+
+
+def _lfm2(own: _Metadata) -> Fields:
+    if own.get("attention.sliding_window"):
+        raise ValueError("it has a sliding window")
+    kv_heads = own.by_layer("attention.head_count_kv")
+    return {
+        "layer_types": ["full_attention" if each else "conv" for each in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "norm_eps": own["attention.layer_norm_rms_epsilon"],
+        "conv_L_cache": own["shortconv.l_cache"],
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
 # By a file's architecture: what sets its config apart. The `model_type` is the architecture, unless it is given.
 ARCHITECTURES: dict[str, Callable[[_Metadata], Fields]] = {
     "gemma2": _gemma,
@@ -213,6 +247,7 @@ ARCHITECTURES: dict[str, Callable[[_Metadata], Fields]] = {
     "gpt-oss": _gpt_oss,
     "granite": _granite,
     "granitemoe": _granite,
+    "lfm2": _lfm2,
     "llama": _llama,
     "mistral3": _mistral3,
     "olmo2": _olmo,
@@ -220,7 +255,10 @@ ARCHITECTURES: dict[str, Callable[[_Metadata], Fields]] = {
     "phi3": _phi3,
     "qwen2": lambda own: {},
     "qwen3": _Metadata.biases,
+    "qwen35": _qwen_hybrid,
+    "qwen35moe": _qwen_hybrid,
     "qwen3moe": lambda own: {"model_type": "qwen3_moe", "norm_topk_prob": True, **own.experts("num_experts")},
+    "qwen3next": _qwen_hybrid,
     "smollm3": _smollm3,
 }
 
@@ -248,7 +286,7 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
     if width := own.get("expert_feed_forward_length"):
         fields["moe_intermediate_size"] = width
     fields |= ARCHITECTURES[file.architecture](own)
-    if "partial_rotary_factor" in fields["rope_parameters"] and fields["model_type"] not in ("phi3", "glm4_moe"):
+    if "partial_rotary_factor" in fields["rope_parameters"] and file.architecture not in _PARTIAL_ROPE:
         raise ValueError("it has a partial rope")
     if not own.get("attention.causal", True):
         raise ValueError("its attention is not causal")

@@ -1,6 +1,7 @@
 """A GGUF file's tensors, with what llama.cpp's converter did to them undone."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from tokenport_server.files.gguf import GgufFile, StoredTensor
 from tokenport_server.kernels.quantized import Quantized
+from tokenport_server.weights.gguf import delta_net
 from tokenport_server.weights.gguf.blocks import has_codes, read_codes, read_floats
 from tokenport_server.weights.gguf.config import ROPE_DIVISORS
 from tokenport_server.weights.source import Source, Stored
 
 # In these, the rope turns neighbouring outputs of a head, where transformers turns its two halves.
 _PAIRED_ROPE = {"llama", "mistral3", "granite", "granitemoe", "smollm3"}
-_NORMS_PLUS_ONE = {"gemma2", "gemma3"}
+_NORMS_PLUS_ONE = {"gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next"}
 # The ends of names that the `gguf` package's table lacks, or has without the file's suffix.
 _NAMES = {
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
@@ -37,13 +39,18 @@ def gguf_source(file: GgufFile, outline: Any) -> Source:
     """`outline` is the transformers model, with no weights. Raises ValueError unless the file has just its tensors."""
     layers = outline.config.num_hidden_layers
     architecture = next(key for key, name in MODEL_ARCH_NAMES.items() if name == file.architecture)
-    table, source, used = get_tensor_name_map(architecture, layers), {}, set(ROPE_DIVISORS[:1])
+    table, used = get_tensor_name_map(architecture, layers), set(ROPE_DIVISORS[:1])
+    source: dict[str, Stored] = {}
+    tensors = delta_net.split_merged(file.tensors, outline.config)
 
-    def take(name: str) -> StoredTensor:
-        if name not in file.tensors:
+    def take(name: str, shape: Sequence[int] | None = None) -> StoredTensor:
+        """A file may leave out dimensions of size 1."""
+        if name not in tensors:
             raise ValueError(f"it lacks a tensor {name}")
         used.add(name)
-        return file.tensors[name]
+        if shape and [size for size in tensors[name].shape if size != 1] != [size for size in shape if size != 1]:
+            raise ValueError(f"it lacks a tensor {name} of the shape {list(shape)}")
+        return replace(tensors[name], shape=tuple(shape)) if shape else tensors[name]
 
     for name, wanted in outline.state_dict().items():
         if stack := _STACK.fullmatch(name):
@@ -56,16 +63,18 @@ def gguf_source(file: GgufFile, outline: Any) -> Source:
                     half if joined else 0 :: len(parts) if joined else 1
                 ]
                 source |= {f"{module}.{expert}.{part}_proj.{last}": _stored(each) for expert, each in enumerate(pieces)}
+        elif ".linear_attn." in name:
+            source[name] = delta_net.restored(
+                name, wanted.shape, outline.config, tensors, lambda *which: _stored(take(*which))
+            )
         elif name != "lm_head.weight" or "output.weight" in file.tensors:
             inner = _IN_LAYER.fullmatch(name)
             own = inner and inner[2] in _NAMES and f"blk.{inner[1]}.{_NAMES[inner[2]]}"
-            tensor = take(key := own or table.get_name(name, try_suffixes=(".weight", ".bias")) or name)
-            if tensor.shape != wanted.shape:
-                raise ValueError(f"it lacks a tensor {key} of the shape {list(wanted.shape)}")
+            tensor = take(key := own or table.get_name(name, try_suffixes=(".weight", ".bias")) or name, wanted.shape)
             paired = file.architecture in _PAIRED_ROPE and (".attn_q." in key or ".attn_k." in key)
             shift = -1.0 if file.architecture in _NORMS_PLUS_ONE and key.endswith("norm.weight") else 0.0
             source[name] = _stored(tensor, outline.config.head_dim if paired else 0, shift)
-    if unused := sorted(name for name in file.tensors.keys() - used if not _is_idle(file, name, layers)):
+    if unused := sorted(name for name in tensors.keys() - used if not _is_idle(file, name, layers)):
         raise ValueError(f"it has tensors that this architecture has no place for, such as {unused[0]}")
     return source
 
