@@ -2,8 +2,8 @@
 
     python benchmarks/gateway.py --streams 2000 --rate 10
 
-Each token is one gRPC message and one chunk: nothing is batched. The gateway gets a core for each worker, and the
-backend and the readers share the rest. If those cannot keep the rate up, go by the gateway's CPU time for a chunk.
+Each token is one delta and one chunk, unless the gateway falls behind. The gateway gets a core for each worker, and
+the backend and the readers share the rest. If those cannot keep the rate up, go by the gateway's CPU time for a chunk.
 
 Exits with 1 unless every stream flows, a core relays 20,000 chunks a second, the first token comes under 2 ms later,
 and each worker stays under 200 MB.
@@ -14,6 +14,7 @@ import asyncio
 import itertools
 import json
 import multiprocessing
+import operator
 import re
 import statistics
 import sys
@@ -28,6 +29,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from tokenport._pool import CHANNEL_OPTIONS
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenport_server.rpc.feeds import Feeds
 
 if sys.platform == "win32":
     from asyncio import run
@@ -38,8 +40,8 @@ _LEAST_CHUNKS_A_SECOND, _MOST_ADDED_MS, _MOST_MB = 20_000, 2, 200
 _STAMP = re.compile(rb'"content":"([\d.]+)"')
 
 
-def _event(**fields: Any) -> bytes:
-    return pb.GenerateStreamResponse(**fields).SerializeToString()
+def _event(**fields: Any) -> pb.GenerateStreamResponse:
+    return pb.GenerateStreamResponse(**fields)
 
 
 async def _backend(port: int, rate: float, streams: int) -> None:
@@ -47,24 +49,31 @@ async def _backend(port: int, rate: float, streams: int) -> None:
 
     Steps begin once all are open, or the first would have a backlog before the last had connected.
     """
-    step, all_open, endless = asyncio.Event(), asyncio.Event(), itertools.count(1)
+    step, all_open, endless, feeds = asyncio.Event(), asyncio.Event(), itertools.count(1), Feeds()
     accepted, usage = _event(accepted={"model": "synthetic", "fingerprint": "f"}), _event(usage={"prompt_tokens": 1})
     delta = _event(delta={"text": "0", "token_ids": [1]})
 
     async def generate(request: pb.GenerateRequest, context: Any) -> None:
-        await context.write(accepted)
-        if request.max_tokens > 1 and next(endless) == streams:
-            all_open.set()
-        for made in range(request.max_tokens):
-            if made:
-                await step.wait()
-            await context.write(delta)
-        await context.write(usage)
+        with feeds.writer(context) as stream:
+            await stream.write(accepted)
+            if request.max_tokens > 1 and next(endless) == streams:
+                all_open.set()
+            for made in range(request.max_tokens):
+                if made:
+                    await step.wait()
+                await stream.write(delta)
+            await stream.write(usage)
+
+    async def feed(_: object, context: Any) -> None:
+        await feeds.serve(context)
 
     server = grpc.aio.server(options=[("grpc.http2.max_ping_strikes", 0)])
-    handler = grpc.unary_stream_rpc_method_handler(generate, pb.GenerateRequest.FromString)
-    service = grpc.method_handlers_generic_handler("tokenport.v1.InferenceService", {"GenerateStream": handler})
-    server.add_generic_rpc_handlers([service])
+    encode = operator.methodcaller("SerializeToString")
+    handlers = {
+        "GenerateStream": grpc.unary_stream_rpc_method_handler(generate, pb.GenerateRequest.FromString, encode),
+        "Feed": grpc.stream_stream_rpc_method_handler(feed, pb.FeedRequest.FromString, encode),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("tokenport.v1.InferenceService", handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     server.add_insecure_port(f"127.0.0.1:{port}")
     await server.start()
@@ -139,6 +148,7 @@ async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str
         user, system = sum(each.user for each in times), sum(each.system for each in times)
         return time.monotonic(), user, system, [reader.chunks for reader in readers]
 
+    await asyncio.sleep(1)  # past the first steps, in which the streams move to the feed
     *before, counts_before = totals()
     await asyncio.sleep(seconds)
     *after, counts = totals()
@@ -178,6 +188,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=10, help="tokens a second for each stream")
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--mesh", action="store_true", help="as behind a proxy, where each delta is a gRPC message")
     options, port = parser.parse_args(), free_port()
     backend = multiprocessing.get_context("spawn").Process(
         target=_serve_backend, args=(port, options.rate, options.streams)
@@ -185,7 +196,8 @@ def main() -> None:
     backend.start()
     with Fleet() as fleet:
         fleet.callback(backend.kill)
-        gateway = fleet.gateway([f"127.0.0.1:{port}"], f"--workers={options.workers}", "--grace-period=0")
+        flags = [f"--workers={options.workers}", "--grace-period=0", *["--mesh"] * options.mesh]
+        gateway = fleet.gateway([f"127.0.0.1:{port}"], *flags)
         _pin(gateway, psutil.Process(backend.pid), options.workers)
         direct, relayed = run(added_latency(gateway, f"127.0.0.1:{port}"))
         print(

@@ -101,6 +101,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 )
 @flags_for([*settings_of(HttpLimits), pick(PROCESS_SETTINGS, "log_format")])
 @click.option("--model-server-metrics-port", type=int, hidden=True)
+@click.option("--model-server-grpc-port", type=int, hidden=True)  # the one for callers, which --backend may not be
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(
     backends: list[str],
@@ -126,12 +127,14 @@ def gateway(
     backend_cert_key: str | None,
     log_format: str,
     model_server_metrics_port: int | None,
+    model_server_grpc_port: int | None,
     exit_with_stdin: bool,
     **limits: int,
 ) -> None:
     """Serve HTTP and the playground, in front of model servers."""
     set_up_logs(log_format)
     from tokenport._tls import read_identity
+    from tokenport_gateway.playground import GrpcPort
     from tokenport_gateway.server import listen
 
     try:
@@ -146,13 +149,18 @@ def gateway(
     except (ValueError, StartupError) as error:
         raise click.ClickException(str(error)) from None
     _allow_many_connections()
+    if model_server_grpc_port:
+        grpc_port = GrpcPort(model_server_grpc_port, tls=bool(tls_cert))
+    else:
+        grpc_port = GrpcPort(int(backends[0].rpartition(":")[2]), tls=bool(tls)) if backends else GrpcPort()
     make_server = partial(
         _make_server,
         backends=backends,
-        routing={"mesh": mesh, "max_resumes": max_resumes, "resume_seconds": resume_timeout},
+        routing={"feeds": True, "mesh": mesh, "max_resumes": max_resumes, "resume_seconds": resume_timeout},
         backend_tls=tls,
         backend_key=own_keys[0] if own_keys else None,
         model_server_port=model_server_metrics_port,
+        grpc_port=grpc_port,
         cors_origins=cors_origin,
         hosts=allowed_hosts(host, allowed_host, cors_origin),
         admin_key=admin_key,

@@ -31,10 +31,12 @@ class GatewayProcess:
         self._site = site
         self._listening = asyncio.Event()
 
-    def start(self, backend: Address, backend_key: str, api_keys: Sequence[str], metrics_port: int) -> None:
+    def start(
+        self, backend: Address, backend_key: str, api_keys: Sequence[str], metrics_port: int, grpc_port: int
+    ) -> None:
         self.address.check_free("--port")
         flags = [f"--backend={backend}", f"--host={self.address.host}", f"--port={self.address.port}"]
-        flags.append(f"--model-server-metrics-port={metrics_port}")
+        flags += [f"--model-server-metrics-port={metrics_port}", f"--model-server-grpc-port={grpc_port}"]
         # A process group of its own keeps the terminal's Ctrl-C from the child: this process decides when it ends.
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tokenport_cli", "gateway", "--exit-with-stdin", *flags],

@@ -130,7 +130,7 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
             gateway = GatewayProcess(Address(site.host, site.port), site)
             # Through this, the gateway's /metrics speaks for both tiers.
             port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape, AllowedHosts()))
-            gateway.start(backend, backend_key, keys, port)
+            gateway.start(backend, backend_key, keys, port, address.port)
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))
         cleanup.push_async_callback(catalog.close)

@@ -18,13 +18,14 @@ from tokenport_gateway.core.access import KeyCheck
 from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
 from tokenport_gateway.core.intake import Garbage, Refusal
+from tokenport_gateway.core.lag import Lag
 from tokenport_gateway.core.metrics import Figures
 from tokenport_gateway.core.openapi import describe
 from tokenport_gateway.core.routes import Endpoint, Route
 from tokenport_gateway.core.scrape import Neighbours, Scrape
 from tokenport_gateway.core.watch import Watch
 from tokenport_gateway.limits import HttpLimits
-from tokenport_gateway.playground import Playground
+from tokenport_gateway.playground import GrpcPort, Playground
 
 ROUTES = (*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *native.ROUTES)
 
@@ -38,19 +39,20 @@ def create_app(
     keys: Keys,
     limits: HttpLimits,
     neighbours: Neighbours,
+    grpc_port: GrpcPort,
 ) -> ASGIApp:
-    routes, figures = (*ROUTES, shutdown), Figures()
-    scrape, memory = Scrape(figures, pool, neighbours), (ByteBudget(limits.max_total_body_size), Garbage())
+    routes, figures, lag = (*ROUTES, shutdown), Figures(), Lag()
+    scrape, shared = Scrape(figures, pool, neighbours), (ByteBudget(limits.max_total_body_size), Garbage(), lag)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with pool, scrape.sharing():
+        async with pool, scrape.sharing(), lag.watching():
             yield
 
     app = FastAPI(
         title="tokenport",
         routes=[
-            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, *memory), methods=[r.method]) for r in routes),
+            *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, *shared), methods=[r.method]) for r in routes),
             AsgiRoute("/metrics", scrape.answer),
         ],
         exception_handlers={404: _no_such_route, 405: _no_such_route},
@@ -58,7 +60,7 @@ def create_app(
         redoc_url=None,
     )
     app.openapi = cache(lambda: describe(routes))  # type: ignore[method-assign]
-    guarded = Playground(KeyCheck(app, keys, _error_shape))
+    guarded = Playground(KeyCheck(app, keys, _error_shape), grpc_port)
     return Watch(Edge(guarded, cors_origins, hosts, _error_shape, has_keys=bool(keys)), app.routes, figures)
 
 

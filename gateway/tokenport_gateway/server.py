@@ -19,6 +19,7 @@ from tokenport_gateway.core.scrape import Neighbours
 from tokenport_gateway.core.stall import ImpatientProtocol
 from tokenport_gateway.limits import HttpLimits
 from tokenport_gateway.native.shutdown import shutdown_route
+from tokenport_gateway.playground import GrpcPort
 
 _BACKLOG = 4096
 _MOST_UNSENT_BYTES = 2**16
@@ -76,6 +77,7 @@ def create_server(
     limits: HttpLimits | None = None,
     neighbours: Neighbours | None = None,
     hosts: AllowedHosts | None = None,
+    grpc_port: GrpcPort | None = None,
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
@@ -94,6 +96,7 @@ def create_server(
             keys,
             limits,
             neighbours or Neighbours(),
+            grpc_port or GrpcPort(),
         ),
         http=partial(ImpatientProtocol, limits),  # type: ignore[arg-type]
         ssl_certfile=tls_cert,

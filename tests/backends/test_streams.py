@@ -30,10 +30,29 @@ async def is_waiting(read):
     return not read.done()
 
 
+def overload(monkeypatch, paced_rate):
+    monkeypatch.setattr(streams_module, "_PROMPT_MESSAGES_A_SECOND", 1e-6)
+    monkeypatch.setattr(streams_module, "_PACED_MESSAGES_A_SECOND", paced_rate)
+
+
+@pytest.mark.parametrize(("tokens_a_second", "shares"), [(19_900, False), (30_000, True)])
+async def test_tokens_share_messages_only_past_the_load_that_a_gateway_relays(monkeypatch, tokens_a_second, shares):
+    monkeypatch.setattr(streams_module, "monotonic", lambda: now)
+    streams, now, held = Streams(lambda _: None), 0, False
+    first, *_ = (streams.open(REQUEST) for _ in range(256))
+    for token in range(200):
+        now += 256 / tokens_a_second
+        step(streams, *((index, TokenMade(0, token)) for index in range(256)))
+        read = asyncio.create_task(first.read())
+        held |= await is_waiting(read)
+        read.cancel()
+    assert held == shares
+
+
 @pytest.fixture
 async def resting(monkeypatch):
     """Stream 0 has had a message, and no other is due for hours."""
-    monkeypatch.setattr(streams_module, "_MESSAGES_A_SECOND", 1e-4)
+    overload(monkeypatch, 1e-4)
     streams = Streams(lambda _: None)
     stream = streams.open(REQUEST)
     step(streams, (0, TokenMade(0, 1)))
@@ -53,7 +72,7 @@ async def test_tokens_that_come_too_soon_share_the_message_of_the_last(resting):
 
 
 async def test_each_choice_counts_as_a_message(monkeypatch):
-    monkeypatch.setattr(streams_module, "_MESSAGES_A_SECOND", 1e-3)
+    overload(monkeypatch, 1e-3)
     monkeypatch.setattr(streams_module, "monotonic", lambda: now)
     streams, now = Streams(lambda _: None), 0
     stream = streams.open(REQUEST)
@@ -108,7 +127,8 @@ async def test_a_backlog_is_read_in_parts_to_its_end(resting):
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_every_token_comes_in_order_though_no_later_step_does(seed):
+async def test_every_token_comes_in_order_though_no_later_step_does(seed, monkeypatch):
+    overload(monkeypatch, 5000)
     rng, streams, tokens = random.Random(seed), Streams(lambda _: None), 30
 
     async def collect(stream):

@@ -1714,6 +1714,7 @@ type GenerateStreamResponse struct {
 	//	*GenerateStreamResponse_Echo
 	//	*GenerateStreamResponse_Delta
 	//	*GenerateStreamResponse_Usage
+	//	*GenerateStreamResponse_Moved
 	Event         isGenerateStreamResponse_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1792,6 +1793,15 @@ func (x *GenerateStreamResponse) GetUsage() *Usage {
 	return nil
 }
 
+func (x *GenerateStreamResponse) GetMoved() *Moved {
+	if x != nil {
+		if x, ok := x.Event.(*GenerateStreamResponse_Moved); ok {
+			return x.Moved
+		}
+	}
+	return nil
+}
+
 type isGenerateStreamResponse_Event interface {
 	isGenerateStreamResponse_Event()
 }
@@ -1816,6 +1826,11 @@ type GenerateStreamResponse_Usage struct {
 	Usage *Usage `protobuf:"bytes,4,opt,name=usage,proto3,oneof"`
 }
 
+type GenerateStreamResponse_Moved struct {
+	// Only for a call that names a feed: its next event comes on the other stream, the feed or its own.
+	Moved *Moved `protobuf:"bytes,5,opt,name=moved,proto3,oneof"`
+}
+
 func (*GenerateStreamResponse_Accepted) isGenerateStreamResponse_Event() {}
 
 func (*GenerateStreamResponse_Echo) isGenerateStreamResponse_Event() {}
@@ -1823,6 +1838,155 @@ func (*GenerateStreamResponse_Echo) isGenerateStreamResponse_Event() {}
 func (*GenerateStreamResponse_Delta) isGenerateStreamResponse_Event() {}
 
 func (*GenerateStreamResponse_Usage) isGenerateStreamResponse_Event() {}
+
+func (*GenerateStreamResponse_Moved) isGenerateStreamResponse_Event() {}
+
+// Marks a call's switch between its own stream and its feed.
+type Moved struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Moved) Reset() {
+	*x = Moved{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Moved) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Moved) ProtoMessage() {}
+
+func (x *Moved) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Moved.ProtoReflect.Descriptor instead.
+func (*Moved) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{14}
+}
+
+// Asks for a feed's next batch.
+type FeedRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the first request: a name that nobody else can guess.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The numbers of calls that are read too slowly. They go back to their own streams for good.
+	SlowCalls     []int64 `protobuf:"varint,2,rep,packed,name=slow_calls,json=slowCalls,proto3" json:"slow_calls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FeedRequest) Reset() {
+	*x = FeedRequest{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FeedRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FeedRequest) ProtoMessage() {}
+
+func (x *FeedRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FeedRequest.ProtoReflect.Descriptor instead.
+func (*FeedRequest) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *FeedRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *FeedRequest) GetSlowCalls() []int64 {
+	if x != nil {
+		return x.SlowCalls
+	}
+	return nil
+}
+
+// What a feed's calls have made since its last batch. It comes as soon as there is any.
+type FeedResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The number of the call that each event belongs to.
+	Calls []int64 `protobuf:"varint,1,rep,packed,name=calls,proto3" json:"calls,omitempty"`
+	// Each is an encoded GenerateStreamResponse: a delta, or `moved`.
+	Events        [][]byte `protobuf:"bytes,2,rep,name=events,proto3" json:"events,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FeedResponse) Reset() {
+	*x = FeedResponse{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FeedResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FeedResponse) ProtoMessage() {}
+
+func (x *FeedResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FeedResponse.ProtoReflect.Descriptor instead.
+func (*FeedResponse) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *FeedResponse) GetCalls() []int64 {
+	if x != nil {
+		return x.Calls
+	}
+	return nil
+}
+
+func (x *FeedResponse) GetEvents() [][]byte {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
 
 // How a request was understood.
 type Accepted struct {
@@ -1843,7 +2007,7 @@ type Accepted struct {
 
 func (x *Accepted) Reset() {
 	*x = Accepted{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1855,7 +2019,7 @@ func (x *Accepted) String() string {
 func (*Accepted) ProtoMessage() {}
 
 func (x *Accepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[14]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1868,7 +2032,7 @@ func (x *Accepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Accepted.ProtoReflect.Descriptor instead.
 func (*Accepted) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Accepted) GetRequestId() string {
@@ -1919,7 +2083,7 @@ type Echo struct {
 
 func (x *Echo) Reset() {
 	*x = Echo{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1931,7 +2095,7 @@ func (x *Echo) String() string {
 func (*Echo) ProtoMessage() {}
 
 func (x *Echo) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[15]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1944,7 +2108,7 @@ func (x *Echo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Echo.ProtoReflect.Descriptor instead.
 func (*Echo) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Echo) GetText() string {
@@ -1986,7 +2150,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1998,7 +2162,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[16]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2011,7 +2175,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Choice) GetIndex() int32 {
@@ -2087,7 +2251,7 @@ type ToolCallPart struct {
 
 func (x *ToolCallPart) Reset() {
 	*x = ToolCallPart{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2099,7 +2263,7 @@ func (x *ToolCallPart) String() string {
 func (*ToolCallPart) ProtoMessage() {}
 
 func (x *ToolCallPart) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[17]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2112,7 +2276,7 @@ func (x *ToolCallPart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCallPart.ProtoReflect.Descriptor instead.
 func (*ToolCallPart) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ToolCallPart) GetIndex() int32 {
@@ -2162,7 +2326,7 @@ type TokenLogprob struct {
 
 func (x *TokenLogprob) Reset() {
 	*x = TokenLogprob{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2174,7 +2338,7 @@ func (x *TokenLogprob) String() string {
 func (*TokenLogprob) ProtoMessage() {}
 
 func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[18]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2187,7 +2351,7 @@ func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprob.ProtoReflect.Descriptor instead.
 func (*TokenLogprob) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TokenLogprob) GetTokenId() int32 {
@@ -2242,7 +2406,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2254,7 +2418,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[19]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2267,7 +2431,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -2320,7 +2484,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2332,7 +2496,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[20]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2345,7 +2509,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *TokenizeRequest) GetModel() string {
@@ -2423,7 +2587,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2435,7 +2599,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[21]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2448,7 +2612,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2473,7 +2637,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2485,7 +2649,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[22]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2498,7 +2662,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *DetokenizeRequest) GetModel() string {
@@ -2533,7 +2697,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2545,7 +2709,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[23]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2558,7 +2722,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2589,7 +2753,7 @@ type EmbedRequest struct {
 
 func (x *EmbedRequest) Reset() {
 	*x = EmbedRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2601,7 +2765,7 @@ func (x *EmbedRequest) String() string {
 func (*EmbedRequest) ProtoMessage() {}
 
 func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[24]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2614,7 +2778,7 @@ func (x *EmbedRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedRequest.ProtoReflect.Descriptor instead.
 func (*EmbedRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *EmbedRequest) GetModel() string {
@@ -2674,7 +2838,7 @@ type EmbedResponse struct {
 
 func (x *EmbedResponse) Reset() {
 	*x = EmbedResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2686,7 +2850,7 @@ func (x *EmbedResponse) String() string {
 func (*EmbedResponse) ProtoMessage() {}
 
 func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[25]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2699,7 +2863,7 @@ func (x *EmbedResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmbedResponse.ProtoReflect.Descriptor instead.
 func (*EmbedResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *EmbedResponse) GetModel() string {
@@ -2734,7 +2898,7 @@ type Embedding struct {
 
 func (x *Embedding) Reset() {
 	*x = Embedding{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2746,7 +2910,7 @@ func (x *Embedding) String() string {
 func (*Embedding) ProtoMessage() {}
 
 func (x *Embedding) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[26]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2759,7 +2923,7 @@ func (x *Embedding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Embedding.ProtoReflect.Descriptor instead.
 func (*Embedding) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Embedding) GetValues() []float32 {
@@ -2790,7 +2954,7 @@ type RerankRequest struct {
 
 func (x *RerankRequest) Reset() {
 	*x = RerankRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2802,7 +2966,7 @@ func (x *RerankRequest) String() string {
 func (*RerankRequest) ProtoMessage() {}
 
 func (x *RerankRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[27]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2815,7 +2979,7 @@ func (x *RerankRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerankRequest.ProtoReflect.Descriptor instead.
 func (*RerankRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *RerankRequest) GetModel() string {
@@ -2875,7 +3039,7 @@ type RerankResponse struct {
 
 func (x *RerankResponse) Reset() {
 	*x = RerankResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2887,7 +3051,7 @@ func (x *RerankResponse) String() string {
 func (*RerankResponse) ProtoMessage() {}
 
 func (x *RerankResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[28]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2900,7 +3064,7 @@ func (x *RerankResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerankResponse.ProtoReflect.Descriptor instead.
 func (*RerankResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *RerankResponse) GetModel() string {
@@ -2937,7 +3101,7 @@ type RankedDocument struct {
 
 func (x *RankedDocument) Reset() {
 	*x = RankedDocument{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2949,7 +3113,7 @@ func (x *RankedDocument) String() string {
 func (*RankedDocument) ProtoMessage() {}
 
 func (x *RankedDocument) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[29]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2962,7 +3126,7 @@ func (x *RankedDocument) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RankedDocument.ProtoReflect.Descriptor instead.
 func (*RankedDocument) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *RankedDocument) GetIndex() int32 {
@@ -2988,7 +3152,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3000,7 +3164,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[30]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3013,7 +3177,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 // The served models.
@@ -3027,7 +3191,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3039,7 +3203,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[31]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3052,7 +3216,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -3077,7 +3241,7 @@ type LoadModelRequest struct {
 
 func (x *LoadModelRequest) Reset() {
 	*x = LoadModelRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3089,7 +3253,7 @@ func (x *LoadModelRequest) String() string {
 func (*LoadModelRequest) ProtoMessage() {}
 
 func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[32]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3102,7 +3266,7 @@ func (x *LoadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelRequest.ProtoReflect.Descriptor instead.
 func (*LoadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LoadModelRequest) GetModel() string {
@@ -3137,7 +3301,7 @@ type LoadModelResponse struct {
 
 func (x *LoadModelResponse) Reset() {
 	*x = LoadModelResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3149,7 +3313,7 @@ func (x *LoadModelResponse) String() string {
 func (*LoadModelResponse) ProtoMessage() {}
 
 func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[33]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3162,7 +3326,7 @@ func (x *LoadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadModelResponse.ProtoReflect.Descriptor instead.
 func (*LoadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{33}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *LoadModelResponse) GetModel() *Model {
@@ -3183,7 +3347,7 @@ type UnloadModelRequest struct {
 
 func (x *UnloadModelRequest) Reset() {
 	*x = UnloadModelRequest{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3195,7 +3359,7 @@ func (x *UnloadModelRequest) String() string {
 func (*UnloadModelRequest) ProtoMessage() {}
 
 func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[34]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3208,7 +3372,7 @@ func (x *UnloadModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelRequest.ProtoReflect.Descriptor instead.
 func (*UnloadModelRequest) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{34}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *UnloadModelRequest) GetModel() string {
@@ -3229,7 +3393,7 @@ type UnloadModelResponse struct {
 
 func (x *UnloadModelResponse) Reset() {
 	*x = UnloadModelResponse{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3241,7 +3405,7 @@ func (x *UnloadModelResponse) String() string {
 func (*UnloadModelResponse) ProtoMessage() {}
 
 func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[35]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3254,7 +3418,7 @@ func (x *UnloadModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnloadModelResponse.ProtoReflect.Descriptor instead.
 func (*UnloadModelResponse) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *UnloadModelResponse) GetModel() *Model {
@@ -3302,7 +3466,7 @@ type Model struct {
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3314,7 +3478,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[36]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3327,7 +3491,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Model) GetName() string {
@@ -3447,7 +3611,7 @@ type TokenizerInfo struct {
 
 func (x *TokenizerInfo) Reset() {
 	*x = TokenizerInfo{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3459,7 +3623,7 @@ func (x *TokenizerInfo) String() string {
 func (*TokenizerInfo) ProtoMessage() {}
 
 func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[37]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3472,7 +3636,7 @@ func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizerInfo.ProtoReflect.Descriptor instead.
 func (*TokenizerInfo) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{37}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *TokenizerInfo) GetVocabSize() int32 {
@@ -3644,13 +3808,22 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\baccepted\x18\x01 \x01(\v2\x16.tokenport.v1.AcceptedR\baccepted\x12&\n" +
 	"\x04echo\x18\x02 \x01(\v2\x12.tokenport.v1.EchoR\x04echo\x12.\n" +
 	"\achoices\x18\x03 \x03(\v2\x14.tokenport.v1.ChoiceR\achoices\x12)\n" +
-	"\x05usage\x18\x04 \x01(\v2\x13.tokenport.v1.UsageR\x05usage\"\xdc\x01\n" +
+	"\x05usage\x18\x04 \x01(\v2\x13.tokenport.v1.UsageR\x05usage\"\x89\x02\n" +
 	"\x16GenerateStreamResponse\x124\n" +
 	"\baccepted\x18\x01 \x01(\v2\x16.tokenport.v1.AcceptedH\x00R\baccepted\x12(\n" +
 	"\x04echo\x18\x02 \x01(\v2\x12.tokenport.v1.EchoH\x00R\x04echo\x12,\n" +
 	"\x05delta\x18\x03 \x01(\v2\x14.tokenport.v1.ChoiceH\x00R\x05delta\x12+\n" +
-	"\x05usage\x18\x04 \x01(\v2\x13.tokenport.v1.UsageH\x00R\x05usageB\a\n" +
-	"\x05event\"\x9f\x01\n" +
+	"\x05usage\x18\x04 \x01(\v2\x13.tokenport.v1.UsageH\x00R\x05usage\x12+\n" +
+	"\x05moved\x18\x05 \x01(\v2\x13.tokenport.v1.MovedH\x00R\x05movedB\a\n" +
+	"\x05event\"\a\n" +
+	"\x05Moved\"<\n" +
+	"\vFeedRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1d\n" +
+	"\n" +
+	"slow_calls\x18\x02 \x03(\x03R\tslowCalls\"<\n" +
+	"\fFeedResponse\x12\x14\n" +
+	"\x05calls\x18\x01 \x03(\x03R\x05calls\x12\x16\n" +
+	"\x06events\x18\x02 \x03(\fR\x06events\"\x9f\x01\n" +
 	"\bAccepted\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x14\n" +
@@ -3806,10 +3979,11 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x16MODEL_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15MODEL_KIND_GENERATION\x10\x01\x12\x18\n" +
 	"\x14MODEL_KIND_EMBEDDING\x10\x02\x12\x18\n" +
-	"\x14MODEL_KIND_RERANKING\x10\x032\xcc\x05\n" +
+	"\x14MODEL_KIND_RERANKING\x10\x032\x8f\x06\n" +
 	"\x10InferenceService\x12I\n" +
 	"\bGenerate\x12\x1d.tokenport.v1.GenerateRequest\x1a\x1e.tokenport.v1.GenerateResponse\x12W\n" +
-	"\x0eGenerateStream\x12\x1d.tokenport.v1.GenerateRequest\x1a$.tokenport.v1.GenerateStreamResponse0\x01\x12I\n" +
+	"\x0eGenerateStream\x12\x1d.tokenport.v1.GenerateRequest\x1a$.tokenport.v1.GenerateStreamResponse0\x01\x12A\n" +
+	"\x04Feed\x12\x19.tokenport.v1.FeedRequest\x1a\x1a.tokenport.v1.FeedResponse(\x010\x01\x12I\n" +
 	"\bTokenize\x12\x1d.tokenport.v1.TokenizeRequest\x1a\x1e.tokenport.v1.TokenizeResponse\x12O\n" +
 	"\n" +
 	"Detokenize\x12\x1f.tokenport.v1.DetokenizeRequest\x1a .tokenport.v1.DetokenizeResponse\x12@\n" +
@@ -3834,7 +4008,7 @@ func file_tokenport_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tokenport_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
 var file_tokenport_v1_inference_proto_goTypes = []any{
 	(Role)(0),                      // 0: tokenport.v1.Role
 	(ToolChoice)(0),                // 1: tokenport.v1.ToolChoice
@@ -3855,36 +4029,39 @@ var file_tokenport_v1_inference_proto_goTypes = []any{
 	(*Choices)(nil),                // 16: tokenport.v1.Choices
 	(*GenerateResponse)(nil),       // 17: tokenport.v1.GenerateResponse
 	(*GenerateStreamResponse)(nil), // 18: tokenport.v1.GenerateStreamResponse
-	(*Accepted)(nil),               // 19: tokenport.v1.Accepted
-	(*Echo)(nil),                   // 20: tokenport.v1.Echo
-	(*Choice)(nil),                 // 21: tokenport.v1.Choice
-	(*ToolCallPart)(nil),           // 22: tokenport.v1.ToolCallPart
-	(*TokenLogprob)(nil),           // 23: tokenport.v1.TokenLogprob
-	(*Usage)(nil),                  // 24: tokenport.v1.Usage
-	(*TokenizeRequest)(nil),        // 25: tokenport.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),       // 26: tokenport.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),      // 27: tokenport.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),     // 28: tokenport.v1.DetokenizeResponse
-	(*EmbedRequest)(nil),           // 29: tokenport.v1.EmbedRequest
-	(*EmbedResponse)(nil),          // 30: tokenport.v1.EmbedResponse
-	(*Embedding)(nil),              // 31: tokenport.v1.Embedding
-	(*RerankRequest)(nil),          // 32: tokenport.v1.RerankRequest
-	(*RerankResponse)(nil),         // 33: tokenport.v1.RerankResponse
-	(*RankedDocument)(nil),         // 34: tokenport.v1.RankedDocument
-	(*ListModelsRequest)(nil),      // 35: tokenport.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),     // 36: tokenport.v1.ListModelsResponse
-	(*LoadModelRequest)(nil),       // 37: tokenport.v1.LoadModelRequest
-	(*LoadModelResponse)(nil),      // 38: tokenport.v1.LoadModelResponse
-	(*UnloadModelRequest)(nil),     // 39: tokenport.v1.UnloadModelRequest
-	(*UnloadModelResponse)(nil),    // 40: tokenport.v1.UnloadModelResponse
-	(*Model)(nil),                  // 41: tokenport.v1.Model
-	(*TokenizerInfo)(nil),          // 42: tokenport.v1.TokenizerInfo
-	nil,                            // 43: tokenport.v1.GenerateRequest.LogitBiasEntry
+	(*Moved)(nil),                  // 19: tokenport.v1.Moved
+	(*FeedRequest)(nil),            // 20: tokenport.v1.FeedRequest
+	(*FeedResponse)(nil),           // 21: tokenport.v1.FeedResponse
+	(*Accepted)(nil),               // 22: tokenport.v1.Accepted
+	(*Echo)(nil),                   // 23: tokenport.v1.Echo
+	(*Choice)(nil),                 // 24: tokenport.v1.Choice
+	(*ToolCallPart)(nil),           // 25: tokenport.v1.ToolCallPart
+	(*TokenLogprob)(nil),           // 26: tokenport.v1.TokenLogprob
+	(*Usage)(nil),                  // 27: tokenport.v1.Usage
+	(*TokenizeRequest)(nil),        // 28: tokenport.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),       // 29: tokenport.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),      // 30: tokenport.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),     // 31: tokenport.v1.DetokenizeResponse
+	(*EmbedRequest)(nil),           // 32: tokenport.v1.EmbedRequest
+	(*EmbedResponse)(nil),          // 33: tokenport.v1.EmbedResponse
+	(*Embedding)(nil),              // 34: tokenport.v1.Embedding
+	(*RerankRequest)(nil),          // 35: tokenport.v1.RerankRequest
+	(*RerankResponse)(nil),         // 36: tokenport.v1.RerankResponse
+	(*RankedDocument)(nil),         // 37: tokenport.v1.RankedDocument
+	(*ListModelsRequest)(nil),      // 38: tokenport.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),     // 39: tokenport.v1.ListModelsResponse
+	(*LoadModelRequest)(nil),       // 40: tokenport.v1.LoadModelRequest
+	(*LoadModelResponse)(nil),      // 41: tokenport.v1.LoadModelResponse
+	(*UnloadModelRequest)(nil),     // 42: tokenport.v1.UnloadModelRequest
+	(*UnloadModelResponse)(nil),    // 43: tokenport.v1.UnloadModelResponse
+	(*Model)(nil),                  // 44: tokenport.v1.Model
+	(*TokenizerInfo)(nil),          // 45: tokenport.v1.TokenizerInfo
+	nil,                            // 46: tokenport.v1.GenerateRequest.LogitBiasEntry
 }
 var file_tokenport_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: tokenport.v1.GenerateRequest.chat:type_name -> tokenport.v1.Chat
 	8,  // 1: tokenport.v1.GenerateRequest.token_ids:type_name -> tokenport.v1.TokenIds
-	43, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
+	46, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
 	15, // 3: tokenport.v1.GenerateRequest.output_format:type_name -> tokenport.v1.OutputFormat
 	6,  // 4: tokenport.v1.GenerateRequest.resume:type_name -> tokenport.v1.Resume
 	7,  // 5: tokenport.v1.Resume.choices:type_name -> tokenport.v1.ResumedChoice
@@ -3896,53 +4073,56 @@ var file_tokenport_v1_inference_proto_depIdxs = []int32{
 	14, // 11: tokenport.v1.Message.tool_calls:type_name -> tokenport.v1.ToolCall
 	12, // 12: tokenport.v1.ContentPart.image:type_name -> tokenport.v1.Image
 	16, // 13: tokenport.v1.OutputFormat.choices:type_name -> tokenport.v1.Choices
-	19, // 14: tokenport.v1.GenerateResponse.accepted:type_name -> tokenport.v1.Accepted
-	20, // 15: tokenport.v1.GenerateResponse.echo:type_name -> tokenport.v1.Echo
-	21, // 16: tokenport.v1.GenerateResponse.choices:type_name -> tokenport.v1.Choice
-	24, // 17: tokenport.v1.GenerateResponse.usage:type_name -> tokenport.v1.Usage
-	19, // 18: tokenport.v1.GenerateStreamResponse.accepted:type_name -> tokenport.v1.Accepted
-	20, // 19: tokenport.v1.GenerateStreamResponse.echo:type_name -> tokenport.v1.Echo
-	21, // 20: tokenport.v1.GenerateStreamResponse.delta:type_name -> tokenport.v1.Choice
-	24, // 21: tokenport.v1.GenerateStreamResponse.usage:type_name -> tokenport.v1.Usage
-	23, // 22: tokenport.v1.Echo.logprobs:type_name -> tokenport.v1.TokenLogprob
-	23, // 23: tokenport.v1.Choice.logprobs:type_name -> tokenport.v1.TokenLogprob
-	2,  // 24: tokenport.v1.Choice.finish_reason:type_name -> tokenport.v1.FinishReason
-	22, // 25: tokenport.v1.Choice.tool_calls:type_name -> tokenport.v1.ToolCallPart
-	23, // 26: tokenport.v1.TokenLogprob.alternatives:type_name -> tokenport.v1.TokenLogprob
-	9,  // 27: tokenport.v1.TokenizeRequest.chat:type_name -> tokenport.v1.Chat
-	31, // 28: tokenport.v1.EmbedResponse.embeddings:type_name -> tokenport.v1.Embedding
-	24, // 29: tokenport.v1.EmbedResponse.usage:type_name -> tokenport.v1.Usage
-	34, // 30: tokenport.v1.RerankResponse.results:type_name -> tokenport.v1.RankedDocument
-	24, // 31: tokenport.v1.RerankResponse.usage:type_name -> tokenport.v1.Usage
-	41, // 32: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
-	41, // 33: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
-	41, // 34: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
-	4,  // 35: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
-	42, // 36: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
-	3,  // 37: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
-	5,  // 38: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
-	5,  // 39: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
-	25, // 40: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
-	27, // 41: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
-	29, // 42: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
-	32, // 43: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
-	35, // 44: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
-	37, // 45: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
-	39, // 46: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
-	17, // 47: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
-	18, // 48: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
-	26, // 49: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
-	28, // 50: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
-	30, // 51: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
-	33, // 52: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
-	36, // 53: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
-	38, // 54: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
-	40, // 55: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
-	47, // [47:56] is the sub-list for method output_type
-	38, // [38:47] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	22, // 14: tokenport.v1.GenerateResponse.accepted:type_name -> tokenport.v1.Accepted
+	23, // 15: tokenport.v1.GenerateResponse.echo:type_name -> tokenport.v1.Echo
+	24, // 16: tokenport.v1.GenerateResponse.choices:type_name -> tokenport.v1.Choice
+	27, // 17: tokenport.v1.GenerateResponse.usage:type_name -> tokenport.v1.Usage
+	22, // 18: tokenport.v1.GenerateStreamResponse.accepted:type_name -> tokenport.v1.Accepted
+	23, // 19: tokenport.v1.GenerateStreamResponse.echo:type_name -> tokenport.v1.Echo
+	24, // 20: tokenport.v1.GenerateStreamResponse.delta:type_name -> tokenport.v1.Choice
+	27, // 21: tokenport.v1.GenerateStreamResponse.usage:type_name -> tokenport.v1.Usage
+	19, // 22: tokenport.v1.GenerateStreamResponse.moved:type_name -> tokenport.v1.Moved
+	26, // 23: tokenport.v1.Echo.logprobs:type_name -> tokenport.v1.TokenLogprob
+	26, // 24: tokenport.v1.Choice.logprobs:type_name -> tokenport.v1.TokenLogprob
+	2,  // 25: tokenport.v1.Choice.finish_reason:type_name -> tokenport.v1.FinishReason
+	25, // 26: tokenport.v1.Choice.tool_calls:type_name -> tokenport.v1.ToolCallPart
+	26, // 27: tokenport.v1.TokenLogprob.alternatives:type_name -> tokenport.v1.TokenLogprob
+	9,  // 28: tokenport.v1.TokenizeRequest.chat:type_name -> tokenport.v1.Chat
+	34, // 29: tokenport.v1.EmbedResponse.embeddings:type_name -> tokenport.v1.Embedding
+	27, // 30: tokenport.v1.EmbedResponse.usage:type_name -> tokenport.v1.Usage
+	37, // 31: tokenport.v1.RerankResponse.results:type_name -> tokenport.v1.RankedDocument
+	27, // 32: tokenport.v1.RerankResponse.usage:type_name -> tokenport.v1.Usage
+	44, // 33: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
+	44, // 34: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
+	44, // 35: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
+	4,  // 36: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
+	45, // 37: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
+	3,  // 38: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
+	5,  // 39: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
+	5,  // 40: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
+	20, // 41: tokenport.v1.InferenceService.Feed:input_type -> tokenport.v1.FeedRequest
+	28, // 42: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
+	30, // 43: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
+	32, // 44: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
+	35, // 45: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
+	38, // 46: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
+	40, // 47: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
+	42, // 48: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
+	17, // 49: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
+	18, // 50: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
+	21, // 51: tokenport.v1.InferenceService.Feed:output_type -> tokenport.v1.FeedResponse
+	29, // 52: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
+	31, // 53: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
+	33, // 54: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
+	36, // 55: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
+	39, // 56: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
+	41, // 57: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
+	43, // 58: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
+	49, // [49:59] is the sub-list for method output_type
+	39, // [39:49] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_tokenport_v1_inference_proto_init() }
@@ -3979,21 +4159,22 @@ func file_tokenport_v1_inference_proto_init() {
 		(*GenerateStreamResponse_Echo)(nil),
 		(*GenerateStreamResponse_Delta)(nil),
 		(*GenerateStreamResponse_Usage)(nil),
+		(*GenerateStreamResponse_Moved)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[18].OneofWrappers = []any{}
-	file_tokenport_v1_inference_proto_msgTypes[20].OneofWrappers = []any{
+	file_tokenport_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
+	file_tokenport_v1_inference_proto_msgTypes[23].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
-	file_tokenport_v1_inference_proto_msgTypes[24].OneofWrappers = []any{}
 	file_tokenport_v1_inference_proto_msgTypes[27].OneofWrappers = []any{}
+	file_tokenport_v1_inference_proto_msgTypes[30].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tokenport_v1_inference_proto_rawDesc), len(file_tokenport_v1_inference_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   39,
+			NumMessages:   42,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

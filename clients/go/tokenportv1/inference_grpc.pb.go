@@ -29,6 +29,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	InferenceService_Generate_FullMethodName       = "/tokenport.v1.InferenceService/Generate"
 	InferenceService_GenerateStream_FullMethodName = "/tokenport.v1.InferenceService/GenerateStream"
+	InferenceService_Feed_FullMethodName           = "/tokenport.v1.InferenceService/Feed"
 	InferenceService_Tokenize_FullMethodName       = "/tokenport.v1.InferenceService/Tokenize"
 	InferenceService_Detokenize_FullMethodName     = "/tokenport.v1.InferenceService/Detokenize"
 	InferenceService_Embed_FullMethodName          = "/tokenport.v1.InferenceService/Embed"
@@ -48,6 +49,9 @@ type InferenceServiceClient interface {
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (*GenerateResponse, error)
 	// Streams an answer as it is made. Cancelling the call stops the work.
 	GenerateStream(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GenerateStreamResponse], error)
+	// Carries the deltas of many GenerateStream calls, for a caller such as a gateway, where a message for each token
+	// costs too much. A call joins with the metadata `tokenport-feed: ID/NUMBER`. Each request gets one response.
+	Feed(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[FeedRequest, FeedResponse], error)
 	// Turns text or a chat into token ids.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
 	// Turns token ids into text.
@@ -101,6 +105,19 @@ func (c *inferenceServiceClient) GenerateStream(ctx context.Context, in *Generat
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_GenerateStreamClient = grpc.ServerStreamingClient[GenerateStreamResponse]
+
+func (c *inferenceServiceClient) Feed(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[FeedRequest, FeedResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &InferenceService_ServiceDesc.Streams[1], InferenceService_Feed_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[FeedRequest, FeedResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type InferenceService_FeedClient = grpc.BidiStreamingClient[FeedRequest, FeedResponse]
 
 func (c *inferenceServiceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -182,6 +199,9 @@ type InferenceServiceServer interface {
 	Generate(context.Context, *GenerateRequest) (*GenerateResponse, error)
 	// Streams an answer as it is made. Cancelling the call stops the work.
 	GenerateStream(*GenerateRequest, grpc.ServerStreamingServer[GenerateStreamResponse]) error
+	// Carries the deltas of many GenerateStream calls, for a caller such as a gateway, where a message for each token
+	// costs too much. A call joins with the metadata `tokenport-feed: ID/NUMBER`. Each request gets one response.
+	Feed(grpc.BidiStreamingServer[FeedRequest, FeedResponse]) error
 	// Turns text or a chat into token ids.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
 	// Turns token ids into text.
@@ -212,6 +232,9 @@ func (UnimplementedInferenceServiceServer) Generate(context.Context, *GenerateRe
 }
 func (UnimplementedInferenceServiceServer) GenerateStream(*GenerateRequest, grpc.ServerStreamingServer[GenerateStreamResponse]) error {
 	return status.Error(codes.Unimplemented, "method GenerateStream not implemented")
+}
+func (UnimplementedInferenceServiceServer) Feed(grpc.BidiStreamingServer[FeedRequest, FeedResponse]) error {
+	return status.Error(codes.Unimplemented, "method Feed not implemented")
 }
 func (UnimplementedInferenceServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tokenize not implemented")
@@ -283,6 +306,13 @@ func _InferenceService_GenerateStream_Handler(srv interface{}, stream grpc.Serve
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_GenerateStreamServer = grpc.ServerStreamingServer[GenerateStreamResponse]
+
+func _InferenceService_Feed_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(InferenceServiceServer).Feed(&grpc.GenericServerStream[FeedRequest, FeedResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type InferenceService_FeedServer = grpc.BidiStreamingServer[FeedRequest, FeedResponse]
 
 func _InferenceService_Tokenize_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(TokenizeRequest)
@@ -455,6 +485,12 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "GenerateStream",
 			Handler:       _InferenceService_GenerateStream_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "Feed",
+			Handler:       _InferenceService_Feed_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "tokenport/v1/inference.proto",

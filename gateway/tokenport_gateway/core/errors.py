@@ -45,6 +45,10 @@ def no_room() -> ApiError:
     return ApiError(429, "overloaded", NO_ROOM)
 
 
+def falling_behind() -> ApiError:
+    return ApiError(429, "overloaded", "The gateway has more streams than it can relay. Try again shortly.")
+
+
 def wrong_backend_key(status: int) -> ApiError:
     return ApiError(status, "backend_key", "The model server refuses this gateway. Check its --backend-key.")
 

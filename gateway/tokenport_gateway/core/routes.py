@@ -13,8 +13,9 @@ from starlette.types import Receive, Scope, Send
 from tokenport._load import ByteBudget, Share, in_thread
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
-from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, no_room, openai_error
+from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, falling_behind, no_room, openai_error
 from tokenport_gateway.core.intake import ErrorResponse, Garbage, Refusal, read_body
+from tokenport_gateway.core.lag import Lag
 from tokenport_gateway.core.pacing import json_response
 from tokenport_gateway.core.relay import Relay, Streamed
 from tokenport_gateway.limits import HttpLimits
@@ -78,11 +79,14 @@ class Endpoint:
     limits: HttpLimits
     budget: ByteBudget
     garbage: Garbage
+    lag: Lag
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             with self.budget.share() as share:
                 try:
+                    if self.route.body and self.lag.overloaded:
+                        raise falling_behind()
                     raw = await read_body(Request(scope, receive), self.limits, share)
                 except ApiError as error:
                     refusal = Refusal(error, self.route.error_shape)

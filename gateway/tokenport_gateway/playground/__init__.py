@@ -1,9 +1,10 @@
 """The page that a browser gets at `/`. Its files are in `static/`, and it calls the same routes as any client."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import FileResponse
+from starlette.responses import FileResponse, JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _STATIC = Path(__file__).with_name("static")
@@ -24,11 +25,20 @@ _HEADERS = {
 }
 
 
+@dataclass(frozen=True)
+class GrpcPort:
+    """Where "Copy as grpcurl" points. It has no host: the page is open to all, and that may be an inner address."""
+
+    port: int = 50051
+    tls: bool = False
+
+
 class Playground:
     """Comes before the key check: the page holds no secret, and must load in order to ask for the key."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, grpc_port: GrpcPort) -> None:
         self._app = app
+        self._grpc_port = grpc_port
         files = (file for file in _STATIC.rglob("*") if file.suffix in _TYPES)
         self._files = {f"/playground/{file.relative_to(_STATIC).as_posix()}": file for file in files}
 
@@ -36,6 +46,8 @@ class Playground:
         path = scope["path"] if scope.get("method") in ("GET", "HEAD") else ""
         if file := self._files.get(path):
             return await FileResponse(file, headers=_HEADERS, media_type=_TYPES[file.suffix])(scope, receive, send)
+        if path == "/playground/grpc.json":
+            return await JSONResponse(asdict(self._grpc_port), headers=_HEADERS)(scope, receive, send)
         if path != "/":
             return await self._app(scope, receive, send)
 

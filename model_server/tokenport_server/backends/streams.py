@@ -11,9 +11,12 @@ from tokenport_server.engine.encoding import Encoded, EncodeRequest
 from tokenport_server.engine.messages import EngineStats, TokenEvent, TokenMade, TokenRequest
 from tokenport_server.errors import Reason, RequestError
 
-# A message costs this process, the gateway and a Python caller about 0.1 ms each, however many tokens it holds. With
-# one for each of a GPU's tokens they would fall behind, and have no time left to take new requests.
-_MESSAGES_A_SECOND = 5000
+# A message costs this process and its reader about the same however many tokens it holds. Up to this rate, which a
+# gateway's core can relay, every step's tokens are sent at once.
+_PROMPT_MESSAGES_A_SECOND = 20_000
+_BURST_SECONDS = 0.25  # steps may run ahead of that rate by so much
+# Past it they would fall behind, and have no time left to take new requests. So tokens wait, and share messages.
+_PACED_MESSAGES_A_SECOND = 5000
 _MOST_EVENTS = 512  # in one read: a slow reader's whole backlog, with logprobs, would hold up the event loop
 
 
@@ -77,6 +80,7 @@ class Streams:
         self._open: dict[int, _Stream] = {}
         self._held: dict[tuple[int, int], _Stream] = {}  # by request and choice: each will be one message
         self._next_release = 0.0
+        self._caught_up_at = 0.0  # when a message for every step's tokens would have been sent, at the prompt rate
         self._timer: asyncio.TimerHandle | None = None
         self.stats: EngineStats | None = None
         self._lost = False
@@ -91,13 +95,18 @@ class Streams:
 
     def deliver(self, step: Stepped) -> None:
         self.stats = step.stats
+        made: dict[tuple[int, int], _Stream] = {}
         for request_id, event in step.events:
             if stream := self._open.get(request_id):
                 stream.put(event)
                 if isinstance(event, TokenMade):
-                    self._held[request_id, event.choice] = stream
+                    made[request_id, event.choice] = stream
+        self._held |= made
+        now = monotonic()
+        behind = min(max(self._caught_up_at - now, 0), 2 * _BURST_SECONDS)
+        self._caught_up_at = now + behind + len(made) / _PROMPT_MESSAGES_A_SECOND
         if self._held and not self._timer:
-            if (wait := self._next_release - monotonic()) > 0:
+            if behind > _BURST_SECONDS and (wait := self._next_release - now) > 0:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._release)
             else:
                 self._release()
@@ -112,7 +121,7 @@ class Streams:
     def _release(self) -> None:
         for stream in self._held.values():
             stream.release()
-        self._next_release, self._timer = monotonic() + len(self._held) / _MESSAGES_A_SECOND, None
+        self._next_release, self._timer = monotonic() + len(self._held) / _PACED_MESSAGES_A_SECOND, None
         self._held.clear()
 
     def _cancel(self, request_id: int, choice: int | None) -> None:

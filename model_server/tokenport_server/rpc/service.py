@@ -13,6 +13,7 @@ from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
 from tokenport_server.rpc.access import check_admin, tenant_of
 from tokenport_server.rpc.admission import Admission, Place
+from tokenport_server.rpc.feeds import Feeds
 from tokenport_server.rpc.images import ImageReader, Images, Parts, image_parts
 from tokenport_server.rpc.offload import compute, compute_echo
 from tokenport_server.rpc.request_log import Write
@@ -42,6 +43,7 @@ class InferenceService:
         self._admission = admission
         self._keys = keys
         self._images = ImageReader(limits)
+        self._feeds = Feeds()
 
     @reports_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
@@ -51,7 +53,12 @@ class InferenceService:
 
     @reports_errors
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        await self._generate("GenerateStream", request, context, impatient_writer(context, self._limits.stall_seconds))
+        with self._feeds.writer(context) as out:
+            await self._generate("GenerateStream", request, context, impatient_writer(out, self._limits.stall_seconds))
+
+    @reports_errors
+    async def Feed(self, requests: object, context: Context) -> None:
+        await self._feeds.serve(context)
 
     @reports_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:

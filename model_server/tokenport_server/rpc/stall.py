@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
+from tokenport_server.rpc.feeds import FeedWriter
 from tokenport_server.rpc.request_log import Write
 from tokenport_server.rpc.status import Context
 
@@ -14,7 +15,7 @@ _BYTES_A_TIMEOUT = 2**18  # so each time that the largest message has this size,
 
 
 @asynccontextmanager
-async def impatient_writer(context: Context, seconds: float) -> AsyncIterator[Write]:
+async def impatient_writer(stream: Context | FeedWriter, seconds: float) -> AsyncIterator[Write]:
     """A write waits only while the buffers are full. One timer serves the stream: one for each token is costly."""
     loop = asyncio.get_running_loop()
     patience = seconds
@@ -26,7 +27,7 @@ async def impatient_writer(context: Context, seconds: float) -> AsyncIterator[Wr
         if not event.HasField("delta"):  # those are small
             patience = max(patience, seconds * (1 + event.ByteSize() // _BYTES_A_TIMEOUT))
         due = loop.time() + patience
-        await context.write(event)
+        await stream.write(event)
         due = None
 
     def check() -> None:

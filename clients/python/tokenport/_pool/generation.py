@@ -10,12 +10,14 @@ import grpc
 
 from tokenport._errors import DeadlineExceededError, TokenportError, UnavailableError
 from tokenport._pool.dispatch import Dispatcher, is_lost
+from tokenport._pool.feed import Feed, FeedReader
 from tokenport._pool.members import Replica
 from tokenport._pool.routing import conversation_key
 from tokenport._pool.waiting import typed
 from tokenport.v1 import inference_pb2 as pb
 
 _PAUSE_SECONDS = 0.1
+_CALLS_WITHOUT_A_FEED = 8  # so few have too little to share
 
 
 class Progress:
@@ -60,6 +62,7 @@ class Generation:
     def __init__(self, dispatcher: Dispatcher, request: pb.GenerateRequest, deadline: float | None) -> None:
         self._dispatcher = dispatcher
         self._read = dispatcher.waiting.read
+        self._feed_reader: FeedReader | None = None
         self._request = request
         self._key = conversation_key(request)
         self._deadline = deadline
@@ -104,9 +107,16 @@ class Generation:
         if replica:
             self._call.cancel()
             replica.calls.discard(self)
+            if self._feed_reader:
+                self._feed_reader.leave()
 
     async def _begin(self, replica: Replica, request: pb.GenerateRequest) -> pb.Accepted:
-        self._call = replica.stub.GenerateStream(request, **self._dispatcher.settings(self._deadline))
+        settings = self._dispatcher.settings(self._deadline)
+        self._feed_reader = reader = self._join_feed(replica)
+        self._read = reader.read if reader else self._dispatcher.waiting.read
+        if reader:
+            settings["metadata"] = (*settings["metadata"], reader.metadata)
+        self._call = replica.stub.GenerateStream(request, **settings)
         replica.calls.add(self)
         self._replica = replica
         try:
@@ -116,6 +126,15 @@ class Generation:
         except BaseException:
             self._leave()
             raise
+
+    def _join_feed(self, replica: Replica) -> FeedReader | None:
+        """A proxy might take the feed to another replica than the call, and end a call that looks idle."""
+        options = self._dispatcher.options
+        if not options.feeds or options.mesh or len(replica.calls) < _CALLS_WITHOUT_A_FEED:
+            return None
+        if replica.feed is None or replica.feed.ended:
+            replica.feed = Feed(replica.stub, options.metadata(), self._dispatcher.waiting)
+        return replica.feed.join()
 
     async def _resume_or_end(self, loss: TokenportError, lost_at: Replica) -> None:
         try:

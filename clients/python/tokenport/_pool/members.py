@@ -10,6 +10,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenport._errors import TokenportError
+from tokenport._pool.feed import Feed
 from tokenport._pool.options import PoolOptions
 from tokenport._pool.routing import Candidate
 from tokenport._pool.waiting import Waiting, typed
@@ -43,6 +44,7 @@ class Replica(Candidate):
         super().__init__(address)
         self.channel = channel
         self.stub = InferenceServiceStub(channel)
+        self.feed: Feed | None = None
         self.checked = False  # its health has been heard of, for better or worse
         self.refuses_key = False
         self.closed = False

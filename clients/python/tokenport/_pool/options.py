@@ -14,6 +14,7 @@ def _look_up(host: str) -> list[str]:
 @dataclass(frozen=True, kw_only=True)
 class PoolOptions:
     mesh: bool = False  # each name is a proxy that picks the replica, so it is dialled as it is
+    feeds: bool = False  # many calls at a replica share one stream for their deltas; needs an event loop
     max_resumes: int = 3  # for one call, so that a request that kills its replica cannot kill them all
     resume_seconds: float = 30.0  # how long a call that has lost its replica waits for another
     credentials: grpc.ChannelCredentials | None = None

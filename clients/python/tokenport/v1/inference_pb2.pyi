@@ -285,16 +285,38 @@ class GenerateResponse(_message.Message):
     def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., echo: _Optional[_Union[Echo, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class GenerateStreamResponse(_message.Message):
-    __slots__ = ("accepted", "echo", "delta", "usage")
+    __slots__ = ("accepted", "echo", "delta", "usage", "moved")
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
     accepted: Accepted
     echo: Echo
     delta: Choice
     usage: Usage
-    def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., echo: _Optional[_Union[Echo, _Mapping]] = ..., delta: _Optional[_Union[Choice, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    moved: Moved
+    def __init__(self, accepted: _Optional[_Union[Accepted, _Mapping]] = ..., echo: _Optional[_Union[Echo, _Mapping]] = ..., delta: _Optional[_Union[Choice, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ...) -> None: ...
+
+class Moved(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FeedRequest(_message.Message):
+    __slots__ = ("id", "slow_calls")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SLOW_CALLS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    slow_calls: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., slow_calls: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FeedResponse(_message.Message):
+    __slots__ = ("calls", "events")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    events: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, calls: _Optional[_Iterable[int]] = ..., events: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Accepted(_message.Message):
     __slots__ = ("request_id", "model", "prompt_token_ids", "seed", "fingerprint")

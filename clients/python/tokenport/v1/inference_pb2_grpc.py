@@ -45,6 +45,11 @@ class InferenceServiceStub(object):
                 request_serializer=tokenport_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenport_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.stream_stream(
+                '/tokenport.v1.InferenceService/Feed',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.FeedRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.FeedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenport.v1.InferenceService/Tokenize',
                 request_serializer=tokenport_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -95,6 +100,14 @@ class InferenceServiceServicer(object):
 
     def GenerateStream(self, request, context):
         """Streams an answer as it is made. Cancelling the call stops the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Feed(self, request_iterator, context):
+        """Carries the deltas of many GenerateStream calls, for a caller such as a gateway, where a message for each token
+        costs too much. A call joins with the metadata `tokenport-feed: ID/NUMBER`. Each request gets one response.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,6 +175,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=tokenport_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tokenport_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Feed': grpc.stream_stream_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.FeedRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.FeedResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -254,6 +272,33 @@ class InferenceService(object):
             '/tokenport.v1.InferenceService/GenerateStream',
             tokenport_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tokenport_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tokenport.v1.InferenceService/Feed',
+            tokenport_dot_v1_dot_inference__pb2.FeedRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

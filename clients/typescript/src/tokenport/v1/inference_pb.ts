@@ -18,7 +18,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tokenport/v1/inference.proto.
  */
 export const file_tokenport_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEihwkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEg4KBnN1ZmZpeBgWIAEoCRIfChJhZGRfc3BlY2lhbF90b2tlbnMYGyABKAhIDYgBARIgChNza2lwX3NwZWNpYWxfdG9rZW5zGBwgASgISA6IAQESMQoNb3V0cHV0X2Zvcm1hdBgXIAEoCzIaLnRva2VucG9ydC52MS5PdXRwdXRGb3JtYXQSHAoPdGhpbmtpbmdfYnVkZ2V0GBggASgFSA+IAQESEgoKcmVxdWVzdF9pZBgZIAEoCRIQCghwcmlvcml0eRgoIAEoBRIOCgZ0ZW5hbnQYKSABKAkSEgoKY2FjaGVfc2FsdBgqIAEoCRIkCgZyZXN1bWUYHiABKAsyFC50b2tlbnBvcnQudjEuUmVzdW1lGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBwoFaW5wdXRCDQoLX21heF90b2tlbnNCBAoCX25CDgoMX3RlbXBlcmF0dXJlQggKBl90b3BfcEIICgZfdG9wX2tCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhEKD19wZW5hbHR5X3dpbmRvd0IHCgVfc2VlZEILCglfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJLCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSAASJAoFaW1hZ2UYAiABKAsyEy50b2tlbnBvcnQudjEuSW1hZ2VIAEIGCgRwYXJ0IlEKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIABIMCgRuYW1lGAMgASgJEhEKCXNraXBwYWJsZRgEIAEoCEIICgZzb3VyY2UinwEKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRISCgpwYXJhbWV0ZXJzGAMgASgJEg4KBnN0cmljdBgEIAEoCBIVCgtpbnB1dF9yZWdleBgFIAEoCUgAEhcKDWlucHV0X2dyYW1tYXIYBiABKAlIABIQCgh1bmxpc3RlZBgHIAEoCEIOCgxpbnB1dF9mb3JtYXQiNwoIVG9vbENhbGwSCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCglhcmd1bWVudHMYAyABKAkijQEKDE91dHB1dEZvcm1hdBIVCgtqc29uX3NjaGVtYRgBIAEoCUgAEg8KBXJlZ2V4GAIgASgJSAASKAoHY2hvaWNlcxgDIAEoCzIVLnRva2VucG9ydC52MS5DaG9pY2VzSAASEQoHZ3JhbW1hchgEIAEoCUgAEg4KBnN0cmljdBgFIAEoCEIICgZmb3JtYXQiGQoHQ2hvaWNlcxIOCgZ2YWx1ZXMYASADKAkiqQEKEEdlbmVyYXRlUmVzcG9uc2USKAoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWQSIAoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvEiUKB2Nob2ljZXMYAyADKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlEiIKBXVzYWdlGAQgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIr4BChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEioKCGFjY2VwdGVkGAEgASgLMhYudG9rZW5wb3J0LnYxLkFjY2VwdGVkSAASIgoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvSAASJQoFZGVsdGEYAyABKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlSAASJAoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2VIAEIHCgVldmVudCJqCghBY2NlcHRlZBISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEhgKEHByb21wdF90b2tlbl9pZHMYAyADKAUSDAoEc2VlZBgEIAEoAxITCgtmaW5nZXJwcmludBgFIAEoCSJCCgRFY2hvEgwKBHRleHQYASABKAkSLAoIbG9ncHJvYnMYAiADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iIvEBCgZDaG9pY2USDQoFaW5kZXgYASABKAUSDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSLAoIbG9ncHJvYnMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEjEKDWZpbmlzaF9yZWFzb24YBSABKA4yGi50b2tlbnBvcnQudjEuRmluaXNoUmVhc29uEhMKC3N0b3Bfc3RyaW5nGAYgASgJEhEKCXJlYXNvbmluZxgHIAEoCRIuCgp0b29sX2NhbGxzGAggAygLMhoudG9rZW5wb3J0LnYxLlRvb2xDYWxsUGFydCJKCgxUb29sQ2FsbFBhcnQSDQoFaW5kZXgYASABKAUSCgoCaWQYAiABKAkSDAoEbmFtZRgDIAEoCRIRCglhcmd1bWVudHMYBCABKAkilAEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRINCgV0b2tlbhgCIAEoDBIUCgdsb2dwcm9iGAMgASgCSACIAQESMAoMYWx0ZXJuYXRpdmVzGAQgAygLMhoudG9rZW5wb3J0LnYxLlRva2VuTG9ncHJvYhIPCgdjb250cm9sGAUgASgIQgoKCF9sb2dwcm9iImoKBVVzYWdlEhUKDXByb21wdF90b2tlbnMYASABKAUSGQoRY29tcGxldGlvbl90b2tlbnMYAiABKAUSFQoNY2FjaGVkX3Rva2VucxgDIAEoBRIYChByZWFzb25pbmdfdG9rZW5zGAQgASgFIqcBCg9Ub2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEAoGcHJvbXB0GAIgASgJSAASIgoEY2hhdBgDIAEoCzISLnRva2VucG9ydC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQESDgoGdGVuYW50GAUgASgJQgcKBWlucHV0QhUKE19hZGRfc3BlY2lhbF90b2tlbnMiJQoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUiRQoRRGV0b2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEQoJdG9rZW5faWRzGAIgAygFEg4KBnRlbmFudBgDIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSKOAQoMRW1iZWRSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg4KBmlucHV0cxgCIAMoCRIXCgpkaW1lbnNpb25zGAMgASgFSACIAQESEAoIdHJ1bmNhdGUYBCABKAgSDgoGdGVuYW50GAUgASgJEhUKDXBhcnNlX3NwZWNpYWwYBiABKAhCDQoLX2RpbWVuc2lvbnMibwoNRW1iZWRSZXNwb25zZRINCgVtb2RlbBgBIAEoCRIrCgplbWJlZGRpbmdzGAIgAygLMhcudG9rZW5wb3J0LnYxLkVtYmVkZGluZxIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIbCglFbWJlZGRpbmcSDgoGdmFsdWVzGAEgAygCIoABCg1SZXJhbmtSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg0KBXF1ZXJ5GAIgASgJEhEKCWRvY3VtZW50cxgDIAMoCRISCgV0b3BfbhgEIAEoBUgAiAEBEhAKCHRydW5jYXRlGAUgASgIEg4KBnRlbmFudBgGIAEoCUIICgZfdG9wX24icgoOUmVyYW5rUmVzcG9uc2USDQoFbW9kZWwYASABKAkSLQoHcmVzdWx0cxgCIAMoCzIcLnRva2VucG9ydC52MS5SYW5rZWREb2N1bWVudBIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIuCg5SYW5rZWREb2N1bWVudBINCgVpbmRleBgBIAEoBRINCgVzY29yZRgCIAEoAiITChFMaXN0TW9kZWxzUmVxdWVzdCI5ChJMaXN0TW9kZWxzUmVzcG9uc2USIwoGbW9kZWxzGAEgAygLMhMudG9rZW5wb3J0LnYxLk1vZGVsIkcKEExvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkSFAoMYWRhcHRlcl9wYXRoGAIgASgJEg4KBnBhcmVudBgDIAEoCSI3ChFMb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCIjChJVbmxvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoTVW5sb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCLTAgoFTW9kZWwSDAoEbmFtZRgBIAEoCRIlCgRraW5kGAIgASgOMhcudG9rZW5wb3J0LnYxLk1vZGVsS2luZBIWCg5jb250ZXh0X2xlbmd0aBgDIAEoBRIOCgZkZXZpY2UYBCABKAkSDQoFZHR5cGUYBSABKAkSDgoGcnVubmVyGAYgASgJEhMKC2ZpbmdlcnByaW50GAcgASgJEg8KB2NyZWF0ZWQYCCABKAMSLgoJdG9rZW5pemVyGAkgASgLMhsudG9rZW5wb3J0LnYxLlRva2VuaXplckluZm8SJwoFc3RhdGUYCiABKA4yGC50b2tlbnBvcnQudjEuTW9kZWxTdGF0ZRIUCgxxdWFudGl6YXRpb24YCyABKAkSDgoGcGFyZW50GAwgASgJEhMKC3Rvb2xfZm9ybWF0GA0gASgJEhQKDHRha2VzX2ltYWdlcxgOIAEoCCJzCg1Ub2tlbml6ZXJJbmZvEhIKCnZvY2FiX3NpemUYASABKAUSEQoJYm9zX3Rva2VuGAIgASgJEhEKCWVvc190b2tlbhgDIAEoCRIRCglwYWRfdG9rZW4YBCABKAkSFQoNY2hhdF90ZW1wbGF0ZRgFIAEoCSpfCgRSb2xlEhQKEFJPTEVfVU5TUEVDSUZJRUQQABIPCgtST0xFX1NZU1RFTRABEg0KCVJPTEVfVVNFUhACEhIKDlJPTEVfQVNTSVNUQU5UEAMSDQoJUk9MRV9UT09MEAQqhgEKClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9BVVRPEAESFAoQVE9PTF9DSE9JQ0VfTk9ORRACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMSFQoRVE9PTF9DSE9JQ0VfTkFNRUQQBCp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMqpwEKCk1vZGVsU3RhdGUSGwoXTU9ERUxfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRNT0RFTF9TVEFURV9VTkxPQURFRBABEhcKE01PREVMX1NUQVRFX0xPQURJTkcQAhIWChJNT0RFTF9TVEFURV9MT0FERUQQAxIZChVNT0RFTF9TVEFURV9VTkxPQURJTkcQBBIWChJNT0RFTF9TVEFURV9GQUlMRUQQBSp2CglNb2RlbEtpbmQSGgoWTU9ERUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFU1PREVMX0tJTkRfR0VORVJBVElPThABEhgKFE1PREVMX0tJTkRfRU1CRURESU5HEAISGAoUTU9ERUxfS0lORF9SRVJBTktJTkcQAzLMBQoQSW5mZXJlbmNlU2VydmljZRJJCghHZW5lcmF0ZRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5HZW5lcmF0ZVN0cmVhbRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaJC50b2tlbnBvcnQudjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEkkKCFRva2VuaXplEh0udG9rZW5wb3J0LnYxLlRva2VuaXplUmVxdWVzdBoeLnRva2VucG9ydC52MS5Ub2tlbml6ZVJlc3BvbnNlEk8KCkRldG9rZW5pemUSHy50b2tlbnBvcnQudjEuRGV0b2tlbml6ZVJlcXVlc3QaIC50b2tlbnBvcnQudjEuRGV0b2tlbml6ZVJlc3BvbnNlEkAKBUVtYmVkEhoudG9rZW5wb3J0LnYxLkVtYmVkUmVxdWVzdBobLnRva2VucG9ydC52MS5FbWJlZFJlc3BvbnNlEkMKBlJlcmFuaxIbLnRva2VucG9ydC52MS5SZXJhbmtSZXF1ZXN0GhwudG9rZW5wb3J0LnYxLlJlcmFua1Jlc3BvbnNlEk8KCkxpc3RNb2RlbHMSHy50b2tlbnBvcnQudjEuTGlzdE1vZGVsc1JlcXVlc3QaIC50b2tlbnBvcnQudjEuTGlzdE1vZGVsc1Jlc3BvbnNlEkwKCUxvYWRNb2RlbBIeLnRva2VucG9ydC52MS5Mb2FkTW9kZWxSZXF1ZXN0Gh8udG9rZW5wb3J0LnYxLkxvYWRNb2RlbFJlc3BvbnNlElIKC1VubG9hZE1vZGVsEiAudG9rZW5wb3J0LnYxLlVubG9hZE1vZGVsUmVxdWVzdBohLnRva2VucG9ydC52MS5VbmxvYWRNb2RlbFJlc3BvbnNlQkkKDHRva2VucG9ydC52MUIOSW5mZXJlbmNlUHJvdG9QAVondG9rZW5wb3J0LmV4YW1wbGUvdG9rZW5wb3J0L3Rva2VucG9ydHYxYgZwcm90bzM");
+  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEihwkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEg4KBnN1ZmZpeBgWIAEoCRIfChJhZGRfc3BlY2lhbF90b2tlbnMYGyABKAhIDYgBARIgChNza2lwX3NwZWNpYWxfdG9rZW5zGBwgASgISA6IAQESMQoNb3V0cHV0X2Zvcm1hdBgXIAEoCzIaLnRva2VucG9ydC52MS5PdXRwdXRGb3JtYXQSHAoPdGhpbmtpbmdfYnVkZ2V0GBggASgFSA+IAQESEgoKcmVxdWVzdF9pZBgZIAEoCRIQCghwcmlvcml0eRgoIAEoBRIOCgZ0ZW5hbnQYKSABKAkSEgoKY2FjaGVfc2FsdBgqIAEoCRIkCgZyZXN1bWUYHiABKAsyFC50b2tlbnBvcnQudjEuUmVzdW1lGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBwoFaW5wdXRCDQoLX21heF90b2tlbnNCBAoCX25CDgoMX3RlbXBlcmF0dXJlQggKBl90b3BfcEIICgZfdG9wX2tCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhEKD19wZW5hbHR5X3dpbmRvd0IHCgVfc2VlZEILCglfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJLCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSAASJAoFaW1hZ2UYAiABKAsyEy50b2tlbnBvcnQudjEuSW1hZ2VIAEIGCgRwYXJ0IlEKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIABIMCgRuYW1lGAMgASgJEhEKCXNraXBwYWJsZRgEIAEoCEIICgZzb3VyY2UinwEKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRISCgpwYXJhbWV0ZXJzGAMgASgJEg4KBnN0cmljdBgEIAEoCBIVCgtpbnB1dF9yZWdleBgFIAEoCUgAEhcKDWlucHV0X2dyYW1tYXIYBiABKAlIABIQCgh1bmxpc3RlZBgHIAEoCEIOCgxpbnB1dF9mb3JtYXQiNwoIVG9vbENhbGwSCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCglhcmd1bWVudHMYAyABKAkijQEKDE91dHB1dEZvcm1hdBIVCgtqc29uX3NjaGVtYRgBIAEoCUgAEg8KBXJlZ2V4GAIgASgJSAASKAoHY2hvaWNlcxgDIAEoCzIVLnRva2VucG9ydC52MS5DaG9pY2VzSAASEQoHZ3JhbW1hchgEIAEoCUgAEg4KBnN0cmljdBgFIAEoCEIICgZmb3JtYXQiGQoHQ2hvaWNlcxIOCgZ2YWx1ZXMYASADKAkiqQEKEEdlbmVyYXRlUmVzcG9uc2USKAoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWQSIAoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvEiUKB2Nob2ljZXMYAyADKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlEiIKBXVzYWdlGAQgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIuQBChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEioKCGFjY2VwdGVkGAEgASgLMhYudG9rZW5wb3J0LnYxLkFjY2VwdGVkSAASIgoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvSAASJQoFZGVsdGEYAyABKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlSAASJAoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2VIABIkCgVtb3ZlZBgFIAEoCzITLnRva2VucG9ydC52MS5Nb3ZlZEgAQgcKBWV2ZW50IgcKBU1vdmVkIi0KC0ZlZWRSZXF1ZXN0EgoKAmlkGAEgASgJEhIKCnNsb3dfY2FsbHMYAiADKAMiLQoMRmVlZFJlc3BvbnNlEg0KBWNhbGxzGAEgAygDEg4KBmV2ZW50cxgCIAMoDCJqCghBY2NlcHRlZBISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEhgKEHByb21wdF90b2tlbl9pZHMYAyADKAUSDAoEc2VlZBgEIAEoAxITCgtmaW5nZXJwcmludBgFIAEoCSJCCgRFY2hvEgwKBHRleHQYASABKAkSLAoIbG9ncHJvYnMYAiADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iIvEBCgZDaG9pY2USDQoFaW5kZXgYASABKAUSDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSLAoIbG9ncHJvYnMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEjEKDWZpbmlzaF9yZWFzb24YBSABKA4yGi50b2tlbnBvcnQudjEuRmluaXNoUmVhc29uEhMKC3N0b3Bfc3RyaW5nGAYgASgJEhEKCXJlYXNvbmluZxgHIAEoCRIuCgp0b29sX2NhbGxzGAggAygLMhoudG9rZW5wb3J0LnYxLlRvb2xDYWxsUGFydCJKCgxUb29sQ2FsbFBhcnQSDQoFaW5kZXgYASABKAUSCgoCaWQYAiABKAkSDAoEbmFtZRgDIAEoCRIRCglhcmd1bWVudHMYBCABKAkilAEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRINCgV0b2tlbhgCIAEoDBIUCgdsb2dwcm9iGAMgASgCSACIAQESMAoMYWx0ZXJuYXRpdmVzGAQgAygLMhoudG9rZW5wb3J0LnYxLlRva2VuTG9ncHJvYhIPCgdjb250cm9sGAUgASgIQgoKCF9sb2dwcm9iImoKBVVzYWdlEhUKDXByb21wdF90b2tlbnMYASABKAUSGQoRY29tcGxldGlvbl90b2tlbnMYAiABKAUSFQoNY2FjaGVkX3Rva2VucxgDIAEoBRIYChByZWFzb25pbmdfdG9rZW5zGAQgASgFIqcBCg9Ub2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEAoGcHJvbXB0GAIgASgJSAASIgoEY2hhdBgDIAEoCzISLnRva2VucG9ydC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQESDgoGdGVuYW50GAUgASgJQgcKBWlucHV0QhUKE19hZGRfc3BlY2lhbF90b2tlbnMiJQoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUiRQoRRGV0b2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEQoJdG9rZW5faWRzGAIgAygFEg4KBnRlbmFudBgDIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSKOAQoMRW1iZWRSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg4KBmlucHV0cxgCIAMoCRIXCgpkaW1lbnNpb25zGAMgASgFSACIAQESEAoIdHJ1bmNhdGUYBCABKAgSDgoGdGVuYW50GAUgASgJEhUKDXBhcnNlX3NwZWNpYWwYBiABKAhCDQoLX2RpbWVuc2lvbnMibwoNRW1iZWRSZXNwb25zZRINCgVtb2RlbBgBIAEoCRIrCgplbWJlZGRpbmdzGAIgAygLMhcudG9rZW5wb3J0LnYxLkVtYmVkZGluZxIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIbCglFbWJlZGRpbmcSDgoGdmFsdWVzGAEgAygCIoABCg1SZXJhbmtSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg0KBXF1ZXJ5GAIgASgJEhEKCWRvY3VtZW50cxgDIAMoCRISCgV0b3BfbhgEIAEoBUgAiAEBEhAKCHRydW5jYXRlGAUgASgIEg4KBnRlbmFudBgGIAEoCUIICgZfdG9wX24icgoOUmVyYW5rUmVzcG9uc2USDQoFbW9kZWwYASABKAkSLQoHcmVzdWx0cxgCIAMoCzIcLnRva2VucG9ydC52MS5SYW5rZWREb2N1bWVudBIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIuCg5SYW5rZWREb2N1bWVudBINCgVpbmRleBgBIAEoBRINCgVzY29yZRgCIAEoAiITChFMaXN0TW9kZWxzUmVxdWVzdCI5ChJMaXN0TW9kZWxzUmVzcG9uc2USIwoGbW9kZWxzGAEgAygLMhMudG9rZW5wb3J0LnYxLk1vZGVsIkcKEExvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkSFAoMYWRhcHRlcl9wYXRoGAIgASgJEg4KBnBhcmVudBgDIAEoCSI3ChFMb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCIjChJVbmxvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoTVW5sb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCLTAgoFTW9kZWwSDAoEbmFtZRgBIAEoCRIlCgRraW5kGAIgASgOMhcudG9rZW5wb3J0LnYxLk1vZGVsS2luZBIWCg5jb250ZXh0X2xlbmd0aBgDIAEoBRIOCgZkZXZpY2UYBCABKAkSDQoFZHR5cGUYBSABKAkSDgoGcnVubmVyGAYgASgJEhMKC2ZpbmdlcnByaW50GAcgASgJEg8KB2NyZWF0ZWQYCCABKAMSLgoJdG9rZW5pemVyGAkgASgLMhsudG9rZW5wb3J0LnYxLlRva2VuaXplckluZm8SJwoFc3RhdGUYCiABKA4yGC50b2tlbnBvcnQudjEuTW9kZWxTdGF0ZRIUCgxxdWFudGl6YXRpb24YCyABKAkSDgoGcGFyZW50GAwgASgJEhMKC3Rvb2xfZm9ybWF0GA0gASgJEhQKDHRha2VzX2ltYWdlcxgOIAEoCCJzCg1Ub2tlbml6ZXJJbmZvEhIKCnZvY2FiX3NpemUYASABKAUSEQoJYm9zX3Rva2VuGAIgASgJEhEKCWVvc190b2tlbhgDIAEoCRIRCglwYWRfdG9rZW4YBCABKAkSFQoNY2hhdF90ZW1wbGF0ZRgFIAEoCSpfCgRSb2xlEhQKEFJPTEVfVU5TUEVDSUZJRUQQABIPCgtST0xFX1NZU1RFTRABEg0KCVJPTEVfVVNFUhACEhIKDlJPTEVfQVNTSVNUQU5UEAMSDQoJUk9MRV9UT09MEAQqhgEKClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9BVVRPEAESFAoQVE9PTF9DSE9JQ0VfTk9ORRACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMSFQoRVE9PTF9DSE9JQ0VfTkFNRUQQBCp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMqpwEKCk1vZGVsU3RhdGUSGwoXTU9ERUxfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRNT0RFTF9TVEFURV9VTkxPQURFRBABEhcKE01PREVMX1NUQVRFX0xPQURJTkcQAhIWChJNT0RFTF9TVEFURV9MT0FERUQQAxIZChVNT0RFTF9TVEFURV9VTkxPQURJTkcQBBIWChJNT0RFTF9TVEFURV9GQUlMRUQQBSp2CglNb2RlbEtpbmQSGgoWTU9ERUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFU1PREVMX0tJTkRfR0VORVJBVElPThABEhgKFE1PREVMX0tJTkRfRU1CRURESU5HEAISGAoUTU9ERUxfS0lORF9SRVJBTktJTkcQAzKPBgoQSW5mZXJlbmNlU2VydmljZRJJCghHZW5lcmF0ZRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5HZW5lcmF0ZVN0cmVhbRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaJC50b2tlbnBvcnQudjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEkEKBEZlZWQSGS50b2tlbnBvcnQudjEuRmVlZFJlcXVlc3QaGi50b2tlbnBvcnQudjEuRmVlZFJlc3BvbnNlKAEwARJJCghUb2tlbml6ZRIdLnRva2VucG9ydC52MS5Ub2tlbml6ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuVG9rZW5pemVSZXNwb25zZRJPCgpEZXRva2VuaXplEh8udG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXNwb25zZRJACgVFbWJlZBIaLnRva2VucG9ydC52MS5FbWJlZFJlcXVlc3QaGy50b2tlbnBvcnQudjEuRW1iZWRSZXNwb25zZRJDCgZSZXJhbmsSGy50b2tlbnBvcnQudjEuUmVyYW5rUmVxdWVzdBocLnRva2VucG9ydC52MS5SZXJhbmtSZXNwb25zZRJPCgpMaXN0TW9kZWxzEh8udG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXNwb25zZRJMCglMb2FkTW9kZWwSHi50b2tlbnBvcnQudjEuTG9hZE1vZGVsUmVxdWVzdBofLnRva2VucG9ydC52MS5Mb2FkTW9kZWxSZXNwb25zZRJSCgtVbmxvYWRNb2RlbBIgLnRva2VucG9ydC52MS5VbmxvYWRNb2RlbFJlcXVlc3QaIS50b2tlbnBvcnQudjEuVW5sb2FkTW9kZWxSZXNwb25zZUJJCgx0b2tlbnBvcnQudjFCDkluZmVyZW5jZVByb3RvUAFaJ3Rva2VucG9ydC5leGFtcGxlL3Rva2VucG9ydC90b2tlbnBvcnR2MWIGcHJvdG8z");
 
 /**
  * One prompt, and how to answer it. An absent sampling field takes the model's default.
@@ -845,6 +845,14 @@ export type GenerateStreamResponse = Message$1<"tokenport.v1.GenerateStreamRespo
      */
     value: Usage;
     case: "usage";
+  } | {
+    /**
+     * Only for a call that names a feed: its next event comes on the other stream, the feed or its own.
+     *
+     * @generated from field: tokenport.v1.Moved moved = 5;
+     */
+    value: Moved;
+    case: "moved";
   } | { case: undefined; value?: undefined };
 };
 
@@ -854,6 +862,77 @@ export type GenerateStreamResponse = Message$1<"tokenport.v1.GenerateStreamRespo
  */
 export const GenerateStreamResponseSchema: GenMessage<GenerateStreamResponse> = /*@__PURE__*/
   messageDesc(file_tokenport_v1_inference, 13);
+
+/**
+ * Marks a call's switch between its own stream and its feed.
+ *
+ * @generated from message tokenport.v1.Moved
+ */
+export type Moved = Message$1<"tokenport.v1.Moved"> & {
+};
+
+/**
+ * Describes the message tokenport.v1.Moved.
+ * Use `create(MovedSchema)` to create a new message.
+ */
+export const MovedSchema: GenMessage<Moved> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 14);
+
+/**
+ * Asks for a feed's next batch.
+ *
+ * @generated from message tokenport.v1.FeedRequest
+ */
+export type FeedRequest = Message$1<"tokenport.v1.FeedRequest"> & {
+  /**
+   * In the first request: a name that nobody else can guess.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * The numbers of calls that are read too slowly. They go back to their own streams for good.
+   *
+   * @generated from field: repeated int64 slow_calls = 2;
+   */
+  slowCalls: bigint[];
+};
+
+/**
+ * Describes the message tokenport.v1.FeedRequest.
+ * Use `create(FeedRequestSchema)` to create a new message.
+ */
+export const FeedRequestSchema: GenMessage<FeedRequest> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 15);
+
+/**
+ * What a feed's calls have made since its last batch. It comes as soon as there is any.
+ *
+ * @generated from message tokenport.v1.FeedResponse
+ */
+export type FeedResponse = Message$1<"tokenport.v1.FeedResponse"> & {
+  /**
+   * The number of the call that each event belongs to.
+   *
+   * @generated from field: repeated int64 calls = 1;
+   */
+  calls: bigint[];
+
+  /**
+   * Each is an encoded GenerateStreamResponse: a delta, or `moved`.
+   *
+   * @generated from field: repeated bytes events = 2;
+   */
+  events: Uint8Array[];
+};
+
+/**
+ * Describes the message tokenport.v1.FeedResponse.
+ * Use `create(FeedResponseSchema)` to create a new message.
+ */
+export const FeedResponseSchema: GenMessage<FeedResponse> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 16);
 
 /**
  * How a request was understood.
@@ -902,7 +981,7 @@ export type Accepted = Message$1<"tokenport.v1.Accepted"> & {
  * Use `create(AcceptedSchema)` to create a new message.
  */
 export const AcceptedSchema: GenMessage<Accepted> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 14);
+  messageDesc(file_tokenport_v1_inference, 17);
 
 /**
  * A request's prompt, sent back.
@@ -930,7 +1009,7 @@ export type Echo = Message$1<"tokenport.v1.Echo"> & {
  * Use `create(EchoSchema)` to create a new message.
  */
 export const EchoSchema: GenMessage<Echo> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 15);
+  messageDesc(file_tokenport_v1_inference, 18);
 
 /**
  * One answer, or in a stream the next piece of it. Joining a choice's pieces gives the whole.
@@ -1000,7 +1079,7 @@ export type Choice = Message$1<"tokenport.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 16);
+  messageDesc(file_tokenport_v1_inference, 19);
 
 /**
  * A tool call in an answer, or in a stream the next piece of it.
@@ -1042,7 +1121,7 @@ export type ToolCallPart = Message$1<"tokenport.v1.ToolCallPart"> & {
  * Use `create(ToolCallPartSchema)` to create a new message.
  */
 export const ToolCallPartSchema: GenMessage<ToolCallPart> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 17);
+  messageDesc(file_tokenport_v1_inference, 20);
 
 /**
  * A token and how likely the model found it, before temperature, penalties and formats.
@@ -1091,7 +1170,7 @@ export type TokenLogprob = Message$1<"tokenport.v1.TokenLogprob"> & {
  * Use `create(TokenLogprobSchema)` to create a new message.
  */
 export const TokenLogprobSchema: GenMessage<TokenLogprob> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 18);
+  messageDesc(file_tokenport_v1_inference, 21);
 
 /**
  * The tokens that a request read and made.
@@ -1133,7 +1212,7 @@ export type Usage = Message$1<"tokenport.v1.Usage"> & {
  * Use `create(UsageSchema)` to create a new message.
  */
 export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 19);
+  messageDesc(file_tokenport_v1_inference, 22);
 
 /**
  * Text to turn into token ids.
@@ -1191,7 +1270,7 @@ export type TokenizeRequest = Message$1<"tokenport.v1.TokenizeRequest"> & {
  * Use `create(TokenizeRequestSchema)` to create a new message.
  */
 export const TokenizeRequestSchema: GenMessage<TokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 20);
+  messageDesc(file_tokenport_v1_inference, 23);
 
 /**
  * The tokens of a text.
@@ -1212,7 +1291,7 @@ export type TokenizeResponse = Message$1<"tokenport.v1.TokenizeResponse"> & {
  * Use `create(TokenizeResponseSchema)` to create a new message.
  */
 export const TokenizeResponseSchema: GenMessage<TokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 21);
+  messageDesc(file_tokenport_v1_inference, 24);
 
 /**
  * Token ids to turn into text.
@@ -1247,7 +1326,7 @@ export type DetokenizeRequest = Message$1<"tokenport.v1.DetokenizeRequest"> & {
  * Use `create(DetokenizeRequestSchema)` to create a new message.
  */
 export const DetokenizeRequestSchema: GenMessage<DetokenizeRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 22);
+  messageDesc(file_tokenport_v1_inference, 25);
 
 /**
  * The text of some tokens.
@@ -1268,7 +1347,7 @@ export type DetokenizeResponse = Message$1<"tokenport.v1.DetokenizeResponse"> & 
  * Use `create(DetokenizeResponseSchema)` to create a new message.
  */
 export const DetokenizeResponseSchema: GenMessage<DetokenizeResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 23);
+  messageDesc(file_tokenport_v1_inference, 26);
 
 /**
  * Texts to turn into vectors.
@@ -1324,7 +1403,7 @@ export type EmbedRequest = Message$1<"tokenport.v1.EmbedRequest"> & {
  * Use `create(EmbedRequestSchema)` to create a new message.
  */
 export const EmbedRequestSchema: GenMessage<EmbedRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 24);
+  messageDesc(file_tokenport_v1_inference, 27);
 
 /**
  * The vectors of some texts.
@@ -1359,7 +1438,7 @@ export type EmbedResponse = Message$1<"tokenport.v1.EmbedResponse"> & {
  * Use `create(EmbedResponseSchema)` to create a new message.
  */
 export const EmbedResponseSchema: GenMessage<EmbedResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 25);
+  messageDesc(file_tokenport_v1_inference, 28);
 
 /**
  * One text's vector.
@@ -1380,7 +1459,7 @@ export type Embedding = Message$1<"tokenport.v1.Embedding"> & {
  * Use `create(EmbeddingSchema)` to create a new message.
  */
 export const EmbeddingSchema: GenMessage<Embedding> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 26);
+  messageDesc(file_tokenport_v1_inference, 29);
 
 /**
  * Documents to order by relevance.
@@ -1436,7 +1515,7 @@ export type RerankRequest = Message$1<"tokenport.v1.RerankRequest"> & {
  * Use `create(RerankRequestSchema)` to create a new message.
  */
 export const RerankRequestSchema: GenMessage<RerankRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 27);
+  messageDesc(file_tokenport_v1_inference, 30);
 
 /**
  * Documents in order of relevance.
@@ -1471,7 +1550,7 @@ export type RerankResponse = Message$1<"tokenport.v1.RerankResponse"> & {
  * Use `create(RerankResponseSchema)` to create a new message.
  */
 export const RerankResponseSchema: GenMessage<RerankResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 28);
+  messageDesc(file_tokenport_v1_inference, 31);
 
 /**
  * One document's place in a ranking.
@@ -1499,7 +1578,7 @@ export type RankedDocument = Message$1<"tokenport.v1.RankedDocument"> & {
  * Use `create(RankedDocumentSchema)` to create a new message.
  */
 export const RankedDocumentSchema: GenMessage<RankedDocument> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 29);
+  messageDesc(file_tokenport_v1_inference, 32);
 
 /**
  * Asks for the served models.
@@ -1514,7 +1593,7 @@ export type ListModelsRequest = Message$1<"tokenport.v1.ListModelsRequest"> & {
  * Use `create(ListModelsRequestSchema)` to create a new message.
  */
 export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 30);
+  messageDesc(file_tokenport_v1_inference, 33);
 
 /**
  * The served models.
@@ -1535,7 +1614,7 @@ export type ListModelsResponse = Message$1<"tokenport.v1.ListModelsResponse"> & 
  * Use `create(ListModelsResponseSchema)` to create a new message.
  */
 export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 31);
+  messageDesc(file_tokenport_v1_inference, 34);
 
 /**
  * Asks for a model to be loaded.
@@ -1570,7 +1649,7 @@ export type LoadModelRequest = Message$1<"tokenport.v1.LoadModelRequest"> & {
  * Use `create(LoadModelRequestSchema)` to create a new message.
  */
 export const LoadModelRequestSchema: GenMessage<LoadModelRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 32);
+  messageDesc(file_tokenport_v1_inference, 35);
 
 /**
  * A model has been loaded.
@@ -1591,7 +1670,7 @@ export type LoadModelResponse = Message$1<"tokenport.v1.LoadModelResponse"> & {
  * Use `create(LoadModelResponseSchema)` to create a new message.
  */
 export const LoadModelResponseSchema: GenMessage<LoadModelResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 33);
+  messageDesc(file_tokenport_v1_inference, 36);
 
 /**
  * Asks for a model to be unloaded.
@@ -1612,7 +1691,7 @@ export type UnloadModelRequest = Message$1<"tokenport.v1.UnloadModelRequest"> & 
  * Use `create(UnloadModelRequestSchema)` to create a new message.
  */
 export const UnloadModelRequestSchema: GenMessage<UnloadModelRequest> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 34);
+  messageDesc(file_tokenport_v1_inference, 37);
 
 /**
  * A model has been unloaded.
@@ -1633,7 +1712,7 @@ export type UnloadModelResponse = Message$1<"tokenport.v1.UnloadModelResponse"> 
  * Use `create(UnloadModelResponseSchema)` to create a new message.
  */
 export const UnloadModelResponseSchema: GenMessage<UnloadModelResponse> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 35);
+  messageDesc(file_tokenport_v1_inference, 38);
 
 /**
  * A served model. While it is not loaded, only `name`, `created`, `state` and `parent` are set.
@@ -1746,7 +1825,7 @@ export type Model = Message$1<"tokenport.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 36);
+  messageDesc(file_tokenport_v1_inference, 39);
 
 /**
  * What a client needs to know to build prompts of its own.
@@ -1795,7 +1874,7 @@ export type TokenizerInfo = Message$1<"tokenport.v1.TokenizerInfo"> & {
  * Use `create(TokenizerInfoSchema)` to create a new message.
  */
 export const TokenizerInfoSchema: GenMessage<TokenizerInfo> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 37);
+  messageDesc(file_tokenport_v1_inference, 40);
 
 /**
  * Who speaks in a turn.
@@ -2055,6 +2134,17 @@ export const InferenceService: GenService<{
     methodKind: "server_streaming";
     input: typeof GenerateRequestSchema;
     output: typeof GenerateStreamResponseSchema;
+  },
+  /**
+   * Carries the deltas of many GenerateStream calls, for a caller such as a gateway, where a message for each token
+   * costs too much. A call joins with the metadata `tokenport-feed: ID/NUMBER`. Each request gets one response.
+   *
+   * @generated from rpc tokenport.v1.InferenceService.Feed
+   */
+  feed: {
+    methodKind: "bidi_streaming";
+    input: typeof FeedRequestSchema;
+    output: typeof FeedResponseSchema;
   },
   /**
    * Turns text or a chat into token ids.
