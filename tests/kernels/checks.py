@@ -10,7 +10,7 @@ from tests.kernels.recurrent_checks import RecurrentChecks
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import device_batch, reference
 from tokenport_server.kernels.device_batch import DeviceBatch
-from tokenport_server.kernels.operands import Activation, Heads, Matrix, Norm, Router, Routes, Stack, Stream
+from tokenport_server.kernels.operands import Activation, Heads, Matrix, Norm, Router, Routes, Stack, Stream, Terms
 from tokenport_server.kernels.packed import Packed
 from tokenport_server.kernels.quantized import Quantized, quantize
 from tokenport_server.weights.quantized.fp8 import round_to_fp8
@@ -68,6 +68,21 @@ class KernelChecks(RecurrentChecks):
         mixed = kernels.attend(strided, key_cache, value_cache, batch, head_dim**-0.5, window, softcap)
 
         assert_close(mixed, torch.cat(expected))
+
+    @pytest.mark.parametrize("steps", [0, 0.2, -0.3])
+    def test_a_term_below_the_products_step_counts_on_average(self, kernels, device, dtype, steps):
+        dtype = torch.bfloat16 if dtype == torch.float32 else dtype
+        before = torch.linspace(64.5, 127, 512).to(device, dtype).repeat(2, 1)
+        before[1, 0], step = torch.nan, 64 * torch.finfo(dtype).eps
+        x, a = before.new_ones(2, 16), before.new_full((1, 16), 1 / 16)
+        b = before.new_full((1, 512), steps * step)
+        places = torch.tensor([[0, 0, 0], [a.data_ptr(), b.data_ptr(), 1]], device=device)
+        product, slots = before.clone(), torch.ones(2, dtype=torch.int32, device=device)
+
+        kernels.add_terms(product, x, Terms({1: (a, b)}, places, 16), kernels.group(slots, 2))
+
+        assert (product[0] - before[0]).float().mean().item() / step == pytest.approx(steps, rel=0.1)
+        assert product[1, 0].isnan()
 
     @pytest.mark.parametrize("rows", [2, 19, 70])
     @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenport_server.kernels.batch import PackedBatch
+from tokenport_server.kernels.reference import with_term
 from tokenport_server.weights.lora import LowRank
 
 Runs = list[tuple[slice, int]]  # neighbouring rows that share an adapter, and its slot
@@ -28,7 +29,7 @@ def add_terms(product: Tensor, x: Tensor, terms: Mapping[int, LowRank], runs: Ru
     """In place. `product` is [rows, outputs], `x` is [rows, inputs], and `terms` are by slot."""
     for rows, slot in runs:
         if term := terms.get(slot):
-            product[rows] += x[rows].to(term.a.dtype) @ term.a.T @ term.b.T
+            product[rows] = with_term(product[rows], x[rows].to(term.a.dtype) @ term.a.T @ term.b.T)
     return product
 
 

@@ -27,6 +27,8 @@ from tokenport_server.kernels.reference_recurrent import apply_gate, convolve, d
 
 CAPTURABLE = False  # attention is planned on the host, which also groups the rows
 
+DITHER_HASH = 40503  # 2**16 over the golden ratio, which spreads neighbouring values evenly
+
 _CALL_PAIRS = 1 << 15  # of a row and a key: bounds what one attention call gathers, unless it has a single tile
 _WIDENED_WEIGHTS = 1 << 21  # at a time, so that a large matrix is never held wide
 _FREE_PADDING = 64  # keys: so few cost less than another call
@@ -117,7 +119,21 @@ def group(keys: Tensor, count: int) -> dict[int, Tensor]:
 def add_terms(product: Tensor, x: Tensor, terms: Terms, groups: dict[int, Tensor]) -> None:
     for slot in groups.keys() & terms.by_slot.keys():
         (a, b), rows = terms.by_slot[slot], groups[slot]
-        product[rows] += x[rows] @ a.T @ b
+        product[rows] = with_term(product[rows], x[rows] @ a.T @ b)
+
+
+def with_term(product: Tensor, term: Tensor) -> Tensor:
+    """Their sum, by stochastic rounding, with a hash of the product in place of a random number.
+
+    Light training gives a term below half of a 16-bit product's step. Rounding to the nearest would always drop it.
+    """
+    if product.itemsize > 2:
+        return (product + term).to(product.dtype)
+    dropped = 16 if product.dtype == torch.bfloat16 else 13  # of a float32's bits
+    total = product.float() + term
+    noise = ((product.view(torch.int16).int() & 0x7FFF) * DITHER_HASH & 0xFFFF) >> (16 - dropped)
+    cut = ((total.view(torch.int32) + noise) & -(1 << dropped)).view(torch.float32)
+    return torch.where(total.isnan(), total, cut).to(product.dtype)
 
 
 def store(

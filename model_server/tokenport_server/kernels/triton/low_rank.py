@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenport_server.kernels.operands import Terms
+from tokenport_server.kernels.reference import DITHER_HASH
 from tokenport_server.kernels.triton import routing
 from tokenport_server.kernels.triton.routing import Groups, members_of
 
 _ROWS, _RANKS = tl.constexpr(16), tl.constexpr(16)  # to a tile: the least that tl.dot takes
 _COLUMNS = tl.constexpr(128)
+_DITHER_HASH = tl.constexpr(DITHER_HASH)
 _SPLITS = 8  # of the inputs: a term has too few outputs to give every multiprocessor some
 
 
@@ -89,7 +91,19 @@ def _expand(
         weights = tl.load(b + rank[:, None] * OUTPUTS + output, (rank[:, None] < ranks) & (output < OUTPUTS), 0.0)
         sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
     at, live = product + row * OUTPUTS + output, live_row & (output < OUTPUTS)
-    tl.store(at, tl.load(at, live, 0.0).to(tl.float32) + sums, live)
+    tl.store(at, _with_term(tl.load(at, live, 0.0), sums), live)
+
+
+@triton.jit
+def _with_term(product: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """As `reference.with_term`, but still in float32."""
+    total = product.to(tl.float32) + term
+    if product.dtype.primitive_bitwidth == 16:
+        dropped = 23 - product.dtype.fp_mantissa_width
+        noise = ((product.to(tl.int16, bitcast=True).to(tl.int32) & 0x7FFF) * _DITHER_HASH & 0xFFFF) >> (16 - dropped)
+        cut = ((total.to(tl.int32, bitcast=True) + noise) >> dropped << dropped).to(tl.float32, bitcast=True)
+        total = tl.where(total == total, cut, total)
+    return total
 
 
 @triton.jit
