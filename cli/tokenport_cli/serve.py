@@ -10,6 +10,7 @@ from click.core import ParameterSource
 from tokenport_cli.config import Config, read_config
 from tokenport_cli.flags import SectionedCommand, model_argument, option, section
 from tokenport_cli.model_settings import MODEL_SETTINGS, model_options
+from tokenport_cli.other_servers import advice
 from tokenport_cli.settings import flags_for, pick, settings_of
 from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Process, Site
 from tokenport_cli.values import file_path
@@ -30,6 +31,20 @@ _config_option = section(
     "Several models",
     option("--config", type=file_path, metavar="FILE", help="A TOML file that lists several models, instead of MODEL."),
 )
+
+
+class _ServerCommand(SectionedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption:
+            for word in given:  # the error names only one letter of a flag such as -ngl
+                if instead := advice(word):
+                    raise click.UsageError(
+                        f"{word.partition('=')[0]} is another server's flag. {instead}", ctx
+                    ) from None
+            raise
 
 
 def _run(config: Path | None, model: str | None, **given: Any) -> None:
@@ -61,7 +76,7 @@ def _run(config: Path | None, model: str | None, **given: Any) -> None:
     run(models, spawner, limits, preload=config is None, grace_seconds=process.grace_period, site=site)
 
 
-@click.command(cls=SectionedCommand)
+@click.command(cls=_ServerCommand)
 @model_argument
 @flags_for(MODEL_SETTINGS)
 @_config_option
@@ -75,7 +90,7 @@ def serve(**given: Any) -> None:
     _run(**given)
 
 
-@click.command("model-server", cls=SectionedCommand)
+@click.command("model-server", cls=_ServerCommand)
 @model_argument
 @flags_for(MODEL_SETTINGS)
 @_config_option

@@ -18,6 +18,7 @@ import msgspec
 
 from tokenport_cli import values
 from tokenport_cli.flags import Command, option, section, stacked
+from tokenport_cli.other_servers import advice
 from tokenport_server.options import Flag
 
 
@@ -140,6 +141,8 @@ def find(settings: Iterable[Setting], name: str) -> Setting | None:
 
 
 def unknown(name: str, known: Collection[str]) -> str:
+    if instead := advice(f"--{name}"):
+        return f"{name!r} is another server's setting. {instead}"
     (nearest,) = difflib.get_close_matches(name.lower().replace("_", "-"), known, n=1, cutoff=0)
     return f"{name!r} is unknown. Did you mean {nearest.replace('-', '_')!r}?"
 

@@ -1,3 +1,6 @@
+from tests.gateway.scripted import MODEL
+
+
 def test_tokenizing_a_text_or_a_chat(api, backend):
     tokens = api.post("/tokenize", prompt="Hi", add_special_tokens=False).json["tokens"]
     assert backend.requests[0].HasField("add_special_tokens")
@@ -18,3 +21,17 @@ def test_reranking_returns_the_documents_best_first(api, backend):
         {"index": 0, "relevance_score": -1, "document": {"text": "a"}},
     ]
     assert (backend.requests[0].documents, backend.requests[0].top_n) == (["a", "b"], 2)
+
+
+def test_coheres_sdk_can_rerank(api, backend):
+    import cohere
+
+    with cohere.ClientV2(api_key="none", base_url=api.url) as client:
+        reply = client.rerank(model=MODEL, query="q", documents=["a", "b"], top_n=2)
+    assert [(result.index, result.relevance_score) for result in reply.results] == [(1, 2), (0, -1)]
+    assert (list(backend.requests[-1].documents), backend.requests[-1].truncate) == (["a", "b"], True)
+
+
+def test_tokenizer_info_is_of_the_model_that_is_named(api, backend):
+    assert api.get(f"/tokenizer_info?model={MODEL}").status == 200
+    assert api.get("/tokenizer_info?model=another").status == 404

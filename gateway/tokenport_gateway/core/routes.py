@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -96,7 +96,7 @@ class Endpoint:
             await refusal(scope, receive, send)  # it may take long, so what was read has been let go
 
     async def _answer(self, raw: bytes, share: Share, scope: Scope, receive: Receive, send: Send) -> None:
-        body = Body()
+        body = Body() if self.route.body else Body(model=QueryParams(scope["query_string"]).get("model"))
         request_id, headers = scope["request_id"], Headers(scope=scope)
         context = Context(self.pool, request_id, scope["path_params"], headers, scope["tenant"], self.limits, share)
         try:

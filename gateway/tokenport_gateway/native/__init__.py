@@ -6,6 +6,7 @@ from tokenport_gateway.openai import completions
 
 ROUTES = (
     Route("/v1/rerank", rerank.rerank, rerank.RerankBody),
+    Route("/v2/rerank", rerank.rerank, rerank.CohereBody),
     Route("/completion", completions.answer, completions.CompletionBody),
     Route("/chat", plain_chat.answer, plain_chat.PlainChatBody),
     Route("/tokenize", tokenizer.tokenize, tokenizer.TokenizeBody),

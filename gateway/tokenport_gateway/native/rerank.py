@@ -1,4 +1,4 @@
-"""/v1/rerank, in the shape that Cohere and Jina share."""
+"""/v1/rerank, in the shape that Cohere and Jina share, and Cohere's /v2/rerank."""
 
 import msgspec
 
@@ -21,6 +21,13 @@ class RerankBody(Body, kw_only=True):
 
     example = {"query": "Where is Oslo?", "documents": ["Lima is in Peru.", "Oslo is in Norway."]}
     refused = ENCODING_FIELDS
+
+
+class CohereBody(RerankBody, kw_only=True):
+    """The second version cuts a long document, and returns none."""
+
+    return_documents: bool | None = False
+    truncate: bool | None = True
 
 
 async def rerank(body: RerankBody, context: Context) -> JsonObject:

@@ -69,10 +69,10 @@ async def detokenize(body: DetokenizeBody, context: Context) -> JsonObject:
     return {"prompt": response.text}
 
 
-async def describe(_: Body, context: Context) -> JsonObject:
-    """Describe the default model's tokenizer."""
-    await context.pool.call("Detokenize", pb.DetokenizeRequest())  # any call loads the model
-    model = await find_model(context.pool, None)
+async def describe(body: Body, context: Context) -> JsonObject:
+    """Describe the tokenizer of the model that ?model= names, or of the default one."""
+    await context.pool.call("Detokenize", pb.DetokenizeRequest(model=body.model))  # any call loads the model
+    model = await find_model(context.pool, body.model)
     names = ("bos_token", "eos_token", "pad_token", "chat_template")
     texts = {name: getattr(model.tokenizer, name) or None for name in names}
     return texts | {"vocab_size": model.tokenizer.vocab_size, "model_max_length": model.context_length}
