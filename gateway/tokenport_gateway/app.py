@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import cache
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route as AsgiRoute
 from starlette.types import ASGIApp
 
@@ -20,7 +21,7 @@ from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
 from tokenport_gateway.core.intake import Garbage, Refusal
 from tokenport_gateway.core.lag import Lag
 from tokenport_gateway.core.metrics import Figures
-from tokenport_gateway.core.openapi import describe
+from tokenport_gateway.core.openapi import documentation
 from tokenport_gateway.core.routes import Endpoint, Route
 from tokenport_gateway.core.scrape import Neighbours, Scrape
 from tokenport_gateway.core.watch import Watch
@@ -45,21 +46,19 @@ def create_app(
     scrape, shared = Scrape(figures, pool, neighbours), (ByteBudget(limits.max_total_body_size), Garbage(), lag)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with pool, scrape.sharing(), lag.watching():
             yield
 
-    app = FastAPI(
-        title="tokenport",
+    app = Starlette(
         routes=[
             *(AsgiRoute(r.path, Endpoint(r, pool, ping_seconds, limits, *shared), methods=[r.method]) for r in routes),
             AsgiRoute("/metrics", scrape.answer),
+            *documentation(routes),
         ],
-        exception_handlers={404: _no_such_route, 405: _no_such_route},
+        exception_handlers={404: _no_such_route, 405: _no_such_route},  # type: ignore[dict-item]
         lifespan=lifespan,
-        redoc_url=None,
     )
-    app.openapi = cache(lambda: describe(routes))  # type: ignore[method-assign]
     guarded = Playground(KeyCheck(app, keys, _error_shape), grpc_port)
     return Watch(Edge(guarded, cors_origins, hosts, _error_shape, has_keys=bool(keys)), app.routes, figures)
 

@@ -1,9 +1,13 @@
 """The description behind /docs, made from the same types that read the bodies."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 
 import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route as AsgiRoute
 from starlette.routing import compile_path
 
 from tokenport_gateway.core.body import JsonObject
@@ -31,3 +35,18 @@ def describe(routes: Sequence[Route]) -> JsonObject:
     info = {"title": "tokenport", "version": version("tokenport")}
     shared = {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": shared, "security": [{}, {"key": []}]}
+
+
+def documentation(routes: Sequence[Route]) -> list[AsgiRoute]:
+    """/docs and what it reads. Neither handler is a coroutine, so each runs in a thread."""
+    described = cache(lambda: describe(routes))
+
+    def description(_: Request) -> Response:
+        return JSONResponse(described())
+
+    def page(_: Request) -> Response:
+        from fastapi.openapi.docs import get_swagger_ui_html  # late: FastAPI takes memory, and nothing else needs it
+
+        return get_swagger_ui_html(openapi_url="/openapi.json", title="tokenport")
+
+    return [AsgiRoute("/openapi.json", description), AsgiRoute("/docs", page)]

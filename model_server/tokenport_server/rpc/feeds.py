@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import grpc
 
 from tokenport.v1 import inference_pb2 as pb
-from tokenport_server.errors import Reason, RequestError
+from tokenport_server.errors import RequestError
 from tokenport_server.rpc.status import Context
 
 _MOVED = pb.GenerateStreamResponse(moved=pb.Moved())
@@ -20,7 +20,6 @@ class _Feed:
     def __init__(self) -> None:
         self.writers: dict[int, FeedWriter] = {}  # of the calls that are on it, by number
         self.collected = asyncio.Event()  # replaced with each batch
-        self.closed = False
         self._batch = pb.FeedResponse()
         self._filled = asyncio.Event()
 
@@ -36,10 +35,6 @@ class _Feed:
         self.collected.set()
         batch, self._batch, self.collected = self._batch, pb.FeedResponse(), asyncio.Event()
         return batch
-
-    def close(self) -> None:
-        self.closed = True
-        self.collected.set()
 
 
 class FeedWriter:
@@ -60,11 +55,10 @@ class FeedWriter:
             self._begun = True
         elif feed := self._feed or await self._join():
             # One delta for each choice in a batch. A caller that falls behind gets longer deltas, and no backlog.
+            # If the feed has ended, this waits until the caller cancels the call, or it is cut off as stalled.
             index = event.delta.index
             if collected := self._batch_of.get(index):
                 await collected.wait()
-            if feed.closed:
-                raise RequestError("The call's feed has ended.", reason=Reason.UNAVAILABLE)
             self._batch_of[index] = feed.collected
             return feed.add(self._number, event)
         await self._context.write(event)
@@ -104,7 +98,6 @@ class Feeds:
                 request = await context.read()
         finally:
             del self._open[feed_id]
-            feed.close()
 
     @contextmanager
     def writer(self, context: Context) -> Iterator[FeedWriter | Context]:
