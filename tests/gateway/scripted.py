@@ -18,6 +18,7 @@ from grpc_status import rpc_status
 from tokenport._pool import Pool, PoolOptions
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1 import inference_pb2_grpc
+from tokenport_gateway.playground import GrpcPort
 from tokenport_gateway.server import create_server, listen
 
 MODEL = "org/model"
@@ -195,6 +196,7 @@ class Http:
 @contextmanager
 def running_gateway(*backends, options=None, **settings):
     listener = listen("127.0.0.1", 0)
+    settings.setdefault("grpc_port", GrpcPort(int(backends[0].rpartition(":")[2])))
     server = create_server(
         Pool(backends, options or PoolOptions()), ["https://Allowed.example/"], ping_seconds=0.1, **settings
     )

@@ -109,6 +109,22 @@ def test_markdown_is_drawn_but_fetches_nothing_and_links_only_to_the_web(page, b
     assert answer.locator("img").count() == 0
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class A:\n    def __init__(self, *args):\n        pass\n\n    # two\n    def b(self):\n        return 1\nA()",
+        "for x in y:\n  # each\n  print(x)",
+        "func f() {\n\tif a {\n\t\treturn\n\t}\n\n\tb()\n}",
+        "    x = 1\n      y = 2",
+    ],
+)
+def test_unfenced_code_keeps_its_indentation(page, backend, code):
+    backend.script = says(f"*Here*:\n\n{code}\n\n1. Run\n   if a:\n       b()\n- Then\n    **rest**")
+    answer = ask(page, "Hi")
+    assert answer.locator("pre").all_inner_texts() == [code, "Run\nif a:\n    b()"]
+    assert answer.locator("em, strong").all_inner_texts() == ["Here", "rest"]
+
+
 def test_markdown_too_deep_to_parse_is_shown_as_it_is(page, backend):
     backend.script = [pb.Choice(text=">" * 20_000 + " deep", finish_reason=LENGTH)]
     assert re.search(r"> deep\s+First token.*Cut off", ask(page, "Hi").inner_text())

@@ -64,8 +64,6 @@ def test_copied_code_sends_what_the_page_sends(visit, api, backend, language, tm
 
     page.get_by_role("button", name="Copy as").click()
     page.get_by_label(language, exact=True).check()
-    if language == "grpcurl":
-        page.get_by_label("gRPC address").fill(backend.address)
     page.get_by_role("button", name="Copy", exact=True).click()
     code = page.evaluate("navigator.clipboard.readText()")
     assert "sesame" not in code

@@ -15,7 +15,8 @@ export class Answer {
   #lastAt = null;
   #isJson;
   #tokens = null;
-  #undrawnTokens = [];
+  #entries = []; // one for each token, if they are to be coloured
+  #drawnEntries = 0;
 
   #thought = element("p", { dir: "auto" });
   #fold = element("details", { hidden: true }, element("summary", {}, "Reasoning"), this.#thought);
@@ -35,6 +36,32 @@ export class Answer {
       event.preventDefault();
       onResults();
     });
+  }
+
+  /** Makes an ended answer from what `saved` gave. */
+  static restored({ isJson, text, reasoning, calls, tokens, finishReason, figures }, onResults) {
+    const answer = new Answer(isJson, onResults);
+    answer.#text = text;
+    answer.#reasoning = reasoning;
+    answer.#calls = calls.map(({ result, ...call }) => call);
+    answer.#entries = tokens;
+    answer.#finishReason = finishReason;
+    answer.end("");
+    answer.#figures.textContent = figures;
+    answer.#calls.forEach(({ result }, index) => result && (result.value = calls[index].result ?? ""));
+    return answer;
+  }
+
+  saved() {
+    return {
+      isJson: this.#isJson,
+      text: this.#text,
+      reasoning: this.#reasoning,
+      calls: this.#calls.map(({ card, result, ...call }) => ({ ...call, result: result?.value })),
+      tokens: this.#entries,
+      finishReason: this.#finishReason,
+      figures: this.node.ariaBusy === "true" ? "Stopped" : this.#figures.textContent,
+    };
   }
 
   get isEmpty() {
@@ -57,7 +84,7 @@ export class Answer {
         this.#calls[index] ??= { id, name: piece.name, arguments: "" };
         this.#calls[index].arguments += piece.arguments;
       }
-      this.#undrawnTokens.push(...(logprobs?.content ?? []));
+      this.#entries.push(...(logprobs?.content ?? []));
     }
   }
 
@@ -71,7 +98,8 @@ export class Answer {
       this.#markdown.show(this.#text);
     }
     for (const call of this.#calls) this.#drawCall(call);
-    for (const entry of this.#undrawnTokens.splice(0)) this.#drawToken(entry);
+    for (const entry of this.#entries.slice(this.#drawnEntries)) this.#drawToken(entry);
+    this.#drawnEntries = this.#entries.length;
   }
 
   /** `note` says why it ended early, if it did. */

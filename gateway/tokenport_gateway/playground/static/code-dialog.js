@@ -4,13 +4,14 @@ import { BASE_URL, hasKey } from "./api.js";
 import { byId } from "./dom.js";
 import { SNIPPETS } from "./snippets.js";
 
-export function showCode(request) {
+export async function showCode(request) {
+  const { port, tls } = await grpcPort();
   const dialog = byId("code-dialog");
   const address = byId("grpc-address");
-  address.value ||= `${location.hostname}:50051`; // a guess: a gateway does not tell where its model servers are
+  address.value ||= `${location.hostname}:${port}`;
   dialog.oninput = () => {
     const language = dialog.querySelector("form").elements.language.value;
-    const server = { baseUrl: BASE_URL, grpcAddress: address.value.trim(), needsKey: hasKey() };
+    const server = { baseUrl: BASE_URL, grpcAddress: address.value.trim(), grpcTls: tls, needsKey: hasKey() };
     byId("grpc-row").hidden = language !== "grpcurl";
     byId("code").value = SNIPPETS[language](request, server);
     byId("copied").textContent = "";
@@ -18,6 +19,13 @@ export function showCode(request) {
   dialog.oninput();
   byId("copy").onclick = copy;
   dialog.showModal();
+}
+
+/** With the server out of reach, the code is still shown, for the default port. */
+function grpcPort() {
+  return fetch("playground/grpc.json")
+    .then((response) => response.json())
+    .catch(() => ({ port: 50051, tls: false }));
 }
 
 function copy() {

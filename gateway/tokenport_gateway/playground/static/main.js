@@ -5,19 +5,25 @@ import { listModels, streamChat } from "./api.js";
 import { Attachments, thumbnail } from "./attachments.js";
 import { showCode } from "./code-dialog.js";
 import { byId, element } from "./dom.js";
-import { SettingError, buildRequest } from "./settings.js";
+import { keep, recall } from "./memory.js";
+import { SettingError, buildRequest, fillSettings, readSettings } from "./settings.js";
 
 const RETRY_MS = 2000;
 const NEAR_THE_END_PX = 60;
 const message = byId("message");
 const touch = matchMedia("(pointer: coarse)");
 const attachments = new Attachments(report);
+const recalled = recall();
 
 class Question {
   constructor(text, images = []) {
     this.text = text;
     this.images = images;
     this.node = element("article", { className: "user", ariaLabel: "You", dir: "auto" }, ...images.map(thumbnail), text);
+  }
+
+  saved() {
+    return { text: this.text, images: this.images };
   }
 
   messages() {
@@ -29,6 +35,11 @@ class Question {
 /** What is in the box, if anything. */
 function draft() {
   return message.value.trim() || attachments.images.length ? new Question(message.value, attachments.images) : null;
+}
+
+/** The box as it is with a question that got no answer put back in it. */
+function givenBack({ text, images } = { text: "", images: [] }) {
+  return { text: [text, message.value].filter(Boolean).join("\n"), images: [...images, ...attachments.images] };
 }
 
 class Conversation {
@@ -44,17 +55,14 @@ class Conversation {
     const answer = new Answer(Boolean(request.response_format), () => this.ask());
     const before = this.#turns;
     this.#show([...before, ...asked, answer]);
-    if (question) setDraft("", []);
+    if (question) setDraft({ text: "", images: [] });
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
 
     const note = await this.#stream(request, answer);
     if (!this.#turns.includes(answer)) return; // a new chat has begun
     if (note && answer.isEmpty) {
       this.#show(before);
-      if (question) {
-        const text = [question.text, message.value].filter(Boolean).join("\n");
-        setDraft(text, [...question.images, ...attachments.images]);
-      }
+      if (question) setDraft(givenBack(question));
     } else {
       following(() => answer.end(note));
     }
@@ -68,6 +76,20 @@ class Conversation {
     this.stop();
     this.#show([]);
     report("");
+  }
+
+  /** The turns and the draft, as they would be if the answer that is coming were stopped. */
+  saved() {
+    const turns = [...this.#turns];
+    if (this.#running && turns.at(-1)?.isEmpty) turns.pop();
+    const unanswered = turns.at(-1) instanceof Question ? turns.pop() : undefined;
+    return { turns: turns.map((turn) => turn.saved()), draft: givenBack(unanswered) };
+  }
+
+  restore({ turns, draft }) {
+    const restored = (turn) => (turn.calls ? Answer.restored(turn, () => this.ask()) : new Question(turn.text, turn.images));
+    following(() => this.#show(turns.map(restored)));
+    setDraft(draft);
   }
 
   /** What Send would ask now; or with no draft, what the last answer replied to. */
@@ -129,7 +151,7 @@ function tryRequest(messages) {
   }
 }
 
-function setDraft(text, images) {
+function setDraft({ text, images }) {
   attachments.images = images;
   message.value = text;
   fitDraft();
@@ -168,7 +190,7 @@ async function fillModels(lastProblem) {
   try {
     const models = await listModels();
     const chatting = models.filter(({ kind }) => !kind || kind === "generation"); // an unloaded one has no kind yet
-    byId("model").replaceChildren(...chatting.map(({ id }) => new Option(id, id)));
+    byId("model").replaceChildren(...chatting.map(({ id }) => new Option(id, id, false, id === recalled.settings?.model)));
     if (!chatting.length) report(`${models[0].id} is for ${models[0].kind}. This server has no model to chat with.`);
     else if (byId("problem").textContent === lastProblem) report("");
   } catch (error) {
@@ -211,4 +233,15 @@ byId("show-code").addEventListener("click", () => {
   else showSettings(false); // on a phone they cover the problem
 });
 byId("show-settings").addEventListener("click", (event) => showSettings(event.target.ariaExpanded !== "true"));
+if (recalled.turns) {
+  fillSettings(recalled.settings);
+  conversation.restore(recalled);
+  if (recalled.lightened) report("The chat was too large to keep whole, so it is without its images and token colours.");
+}
+addEventListener("beforeunload", () => conversation.stop()); // or its broken connection would read as a failure
+keep(() => {
+  const settings = readSettings();
+  settings.model ||= recalled.settings?.model; // the list has yet to come
+  return { ...conversation.saved(), settings };
+});
 fillModels();

@@ -6,14 +6,18 @@ import { lexer } from "./vendor/marked.esm.js";
 const LINK_PROTOCOLS = ["http:", "https:", "mailto:"];
 const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'", "&nbsp;": "\u00a0" };
 
+const INDENTED = /^(?: {2}|\t)[ \t]*\S/m;
+const DEEPLY_INDENTED = /^(?: {4}|\t)[ \t]*\S/m; // in a list, prose is often indented a little more than it must be
+
 const NODES = {
   paragraph: (token) => element("p", { dir: "auto" }, ...inside(token)),
   heading: (token) => element(`h${Math.min(token.depth + 1, 6)}`, { dir: "auto" }, ...inside(token)),
-  blockquote: (token) => element("blockquote", { dir: "auto" }, ...inside(token)),
+  blockquote: (token) => element("blockquote", { dir: "auto" }, ...blocksInside(token)),
   list: (token) => element(token.ordered ? "ol" : "ul", { start: token.start, dir: "auto" }, ...token.items.map(toNode)),
-  list_item: (token) => element("li", {}, ...inside(token)),
+  list_item: (token) => element("li", {}, ...blocksInside(token)),
   checkbox: (token) => (token.checked ? "☑ " : "☐ "),
   code: (token) => codeBlock(token.text),
+  unfenced: (token) => Object.assign(codeBlock(token.raw.trimEnd()), { className: "unfenced" }),
   table,
   hr: () => element("hr", {}),
   space: () => "",
@@ -38,7 +42,7 @@ export class Markdown {
 
   show(text) {
     try {
-      this.#showBlocks(lexer(text));
+      this.#showBlocks(withUnfencedCode(lexer(text), INDENTED));
     } catch {
       this.#showBlocks([{ type: "code", text }]); // nested too deeply for the lexer's stack
     }
@@ -59,7 +63,26 @@ export const codeBlock = (text) => element("pre", { tabIndex: 0 }, element("code
 
 const toNode = (token) => NODES[token.type]?.(token) ?? token.raw;
 const inside = (token) => token.tokens.map(toNode);
+const blocksInside = (token) => withUnfencedCode(token.tokens, DEEPLY_INDENTED).map(toNode);
 const plain = (text) => text.replace(/&\w+;/g, (entity) => ENTITIES[entity] ?? entity);
+
+/** Markdown drops the indentation of code that has no fence. So indented lines, and those they touch, stay as written. */
+function withUnfencedCode(tokens, indented) {
+  const isProse = (token) => ["paragraph", "text"].includes(token?.type);
+  const blocks = [];
+  for (const token of tokens) {
+    const [before, last] = [blocks.at(-2), blocks.at(-1)];
+    const mayBeCode = isProse(token) || token.type === "heading" || token.codeBlockStyle === "indented";
+    if (!(mayBeCode && indented.test(token.raw)) && !(isProse(token) && last?.type === "unfenced")) {
+      blocks.push(token);
+      continue;
+    }
+    const touches = isProse(last) || last?.type === "unfenced";
+    const joined = blocks.splice(blocks.length - (touches ? 1 : last?.type === "space" && before?.type === "unfenced" ? 2 : 0));
+    blocks.push({ type: "unfenced", raw: [...joined, token].map(({ raw }) => raw).join("") });
+  }
+  return blocks;
+}
 
 function link(href, children) {
   const allowed = URL.canParse(href) && LINK_PROTOCOLS.includes(new URL(href).protocol);

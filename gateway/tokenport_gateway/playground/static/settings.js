@@ -28,9 +28,21 @@ export function buildRequest(conversation) {
   const tools = readJson(fields.tools, isToolList, 'give a JSON list of objects that each have a "name".');
   if (tools?.length) {
     request.tools = tools.map((tool) => ({ type: "function", function: tool.function ?? tool }));
-    request.tool_choice = fields.tool_choice.value;
+    // A forced call has been made once its results are given. Forcing another would never lead to an answer.
+    const hasCalled = fields.tool_choice.value === "required" && conversation.at(-1).role === "tool";
+    request.tool_choice = hasCalled ? "none" : fields.tool_choice.value;
   }
   return request;
+}
+
+const namedFields = () => [...byId("settings").elements].filter((field) => field.name);
+const heldIn = (field) => (field.type === "checkbox" ? "checked" : "value");
+
+/** What is in the form, by each field's name, valid or not. */
+export const readSettings = () => Object.fromEntries(namedFields().map((field) => [field.name, field[heldIn(field)]]));
+
+export function fillSettings(settings) {
+  for (const field of namedFields()) if (field.name in settings) field[heldIn(field)] = settings[field.name];
 }
 
 function readJson(field, fits, advice) {

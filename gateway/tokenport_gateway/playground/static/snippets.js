@@ -3,7 +3,7 @@
 const KEY_VARIABLE = "TOKENPORT_API_KEY";
 const NOT_IN_THE_SDK = ["top_k", "min_p", "repetition_penalty", "thinking_budget"];
 
-/** Each takes a chat completions request and `{ baseUrl, grpcAddress, needsKey }`. */
+/** Each takes a chat completions request and `{ baseUrl, grpcAddress, grpcTls, needsKey }`. */
 export const SNIPPETS = { curl, python, grpcurl };
 
 function curl(request, { baseUrl, needsKey }) {
@@ -12,8 +12,8 @@ function curl(request, { baseUrl, needsKey }) {
   return withInput([...lines, "-d @-"], { ...request, stream: true });
 }
 
-function grpcurl(request, { baseUrl, grpcAddress, needsKey }) {
-  const lines = [baseUrl.startsWith("https:") ? "grpcurl -d @" : "grpcurl -plaintext -d @"];
+function grpcurl(request, { grpcAddress, grpcTls, needsKey }) {
+  const lines = [grpcTls ? "grpcurl -d @" : "grpcurl -plaintext -d @"];
   if (needsKey) lines.push(`-H "authorization: Bearer $${KEY_VARIABLE}"`);
   lines.push(`${shellWord(grpcAddress)} tokenport.v1.InferenceService/GenerateStream`);
   return withInput(lines, grpcRequest(request));
