@@ -95,7 +95,7 @@ func unary[Request, Response any](
 	method func(context.Context, *Request, ...grpc.CallOption) (*Response, error),
 	request *Request,
 ) (response *Response, err error) {
-	err = c.offer(withTour(ctx), func(ctx context.Context) (err error) {
+	err = c.offer(withTour(ctx, nil), func(ctx context.Context) (err error) {
 		response, err = method(ctx, request)
 		return err
 	})

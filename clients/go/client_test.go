@@ -19,6 +19,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+
+	pb "tokenport.example/tokenport/tokenportv1"
 )
 
 func TestRefusesBadSettings(t *testing.T) {
@@ -58,12 +60,27 @@ func TestACertificateMustBeForTheServerNameOrElseTheHost(t *testing.T) {
 	failed(t, err, codes.Unavailable, "UNAVAILABLE", "certificate for 127.0.0.1")
 }
 
-func TestABurstIsSpreadEvenly(t *testing.T) {
-	replicas := []*replica{serve(t, inFull()), serve(t, inFull()), serve(t, inFull())}
-	burst(t, connect(t, replicas...), 30)
-	for _, r := range replicas {
-		equal(t, r.calls.Load(), 10)
+func TestAConversationKeepsItsReplicaUntilThatIsMuchBusier(t *testing.T) {
+	var held atomic.Bool
+	script := func(request *pb.GenerateRequest, to stream) error {
+		if held.Load() {
+			<-to.Context().Done()
+		}
+		return inFull()(request, to)
 	}
+	one, other := serve(t, script), serve(t, script)
+	client := connect(t, one, other)
+	for range 40 {
+		answers(t, client)
+	}
+	equal(t, max(one.calls.Swap(0), other.calls.Swap(0)), 40)
+
+	held.Store(true)
+	for range 40 {
+		go client.Generate(t.Context(), Prompt("a"))
+	}
+	eventually(t, func() bool { return one.calls.Load()+other.calls.Load() == 40 })
+	equal(t, max(one.calls.Load(), other.calls.Load()), 31)
 }
 
 func TestEachCallFindsTheReplicaThatTakesIt(t *testing.T) {

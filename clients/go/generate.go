@@ -25,7 +25,7 @@ func (c *Client) GenerateStream(
 	ctx context.Context, request *pb.GenerateRequest,
 ) iter.Seq2[*pb.GenerateStreamResponse, error] {
 	return func(yield func(*pb.GenerateStreamResponse, error) bool) {
-		ctx, cancel := context.WithCancel(withTour(ctx))
+		ctx, cancel := context.WithCancel(withTour(ctx, conversationKey(request)))
 		defer cancel()
 		g := generation{client: c, request: proto.CloneOf(request)}
 		event, err := g.start(ctx)

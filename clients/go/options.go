@@ -76,15 +76,16 @@ func (s *settings) dialOptions() ([]grpc.DialOption, error) {
 		return nil, errors.New("tokenport: a key travels in a header, so it must be printable ASCII without spaces")
 	}
 	health := `, "healthCheckConfig": {"serviceName": ""}`
-	if s.mesh { // the one replica that a proxy lets us watch says nothing of the others
-		health = ""
+	var transport credentials.TransportCredentials = pinging{s.transport}
+	if s.mesh { // the one replica that a proxy lets us watch says nothing of the others, and it answers pings itself
+		health, transport = "", s.transport
 	}
 	options := []grpc.DialOption{
-		grpc.WithTransportCredentials(s.transport),
+		grpc.WithTransportCredentials(transport),
 		grpc.WithDefaultServiceConfig(fmt.Sprintf(`{"loadBalancingConfig": [{%q: {}}]%s}`, balancerName, health)),
 		// A long prompt's logprobs pass the default of 4 MiB.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-		// A frozen replica keeps its connections open. Only a ping gives it away, and gRPC sends none sooner.
+		// For the connections that send no pings of their own, such as a proxy's. gRPC allows no shorter time.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 4 * time.Second}),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: pause, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 5 * pause},

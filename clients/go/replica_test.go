@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
 	pb "tokenport.example/tokenport/tokenportv1"
@@ -52,7 +53,8 @@ func listen(t *testing.T, address string) net.Listener {
 
 func serveAt(t *testing.T, listener net.Listener, script script, options ...grpc.ServerOption) *replica {
 	r := &replica{script: script, address: listener.Addr().String(), health: health.NewServer()}
-	server := grpc.NewServer(options...)
+	anyPings := keepalive.EnforcementPolicy{MinTime: time.Millisecond, PermitWithoutStream: true}
+	server := grpc.NewServer(append(options, grpc.KeepaliveEnforcementPolicy(anyPings))...)
 	pb.RegisterInferenceServiceServer(server, r)
 	grpc_health_v1.RegisterHealthServer(server, r.health)
 	go server.Serve(listener)

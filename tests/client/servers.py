@@ -89,6 +89,9 @@ class Replica:
     def spare(self):
         self._later.unlink(missing_ok=True)
 
+    def freeze(self):
+        psutil.Process(self._command.process.pid).suspend()
+
     def kill(self):
         for process in (psutil.Process(self._command.process.pid), *self._command.children()):
             with suppress(psutil.NoSuchProcess):

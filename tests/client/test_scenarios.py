@@ -23,6 +23,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from tests.client.servers import HOSTS, NAME, Target
 from tests.replicas.cluster import wait_until
 from tokenport._pool import finish
+from tokenport._pool.routing import Candidate, choose, conversation_key
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 
@@ -80,7 +81,8 @@ def driver_for(servers, tmp_path_factory):
 def cases():
     for language in ("python", "go", "typescript"):
         for scenario in SCENARIOS:
-            marks = [] if language == "python" and scenario["server"] != "proxy" else [pytest.mark.clients]
+            is_quick = language == "python" and scenario["server"] != "proxy" and scenario.get("kill") != "freeze"
+            marks = [] if is_quick else [pytest.mark.clients]
             for call in scenario["calls"]:
                 name = "-".join([language, scenario["server"], call, scenario["name"].replace(" ", "_")])
                 yield pytest.param(language, scenario, call, marks=marks, id=name)
@@ -120,6 +122,11 @@ def test_scenario(language, scenario, call, driver_for, servers, request):
         if expect.get("everyReplicaWorks"):
             # A client need not wait for a replica that is slow to connect, so it gets a few tries.
             assert any(spreads(driver, job, target.replicas) for _ in range(5))
+        if expect.get("routesByPrefix"):
+            for number in range(10):
+                asked = varied(ParseDict(scenario["request"], pb.GenerateRequest()), number)
+                home = choose([Candidate(replica.address) for replica in target.replicas], conversation_key(asked))
+                assert served_by(driver, job | {"request": MessageToDict(asked)}, target.replicas) == [home.address]
 
 
 @pytest.mark.parametrize(
@@ -164,10 +171,26 @@ def answered(replica):
     return replica.count('requests_total.*call="(?:Generate|Tokenize).*status="OK"')
 
 
-def spreads(driver, job, replicas):
+def served_by(driver, job, replicas):
     before = [answered(replica) for replica in replicas]
     run(driver, job, replicas, kill=None)
-    return all(answered(replica) > count for replica, count in zip(replicas, before, strict=True))
+    return [replica.address for replica, count in zip(replicas, before, strict=True) if answered(replica) > count]
+
+
+def spreads(driver, job, replicas):
+    return len(served_by(driver, job, replicas)) == len(replicas)
+
+
+def varied(request, number):
+    """Another conversation for each number. With an odd one, a prompt is longer than the part that is hashed."""
+    repeats = 150 if number % 2 else 1
+    if request.prompt:
+        request.prompt = f"{number}{request.prompt * repeats}"
+    elif request.HasField("token_ids"):
+        request.token_ids.ids[:] = [number, *list(request.token_ids.ids) * repeats]
+    else:
+        request.chat.messages[0].content[0].text += str(number)
+    return request
 
 
 def job_of(scenario, call, target, files):
@@ -182,12 +205,15 @@ def run(driver, job, replicas, kill):
     """A replica hangs before it is killed, so that the answer cannot end first, however slow this process is."""
     for replica in replicas if kill else ():
         replica.hang_in_mid_answer()
-    with driver.doing(job) as seen:
+    with ExitStack() as afterwards, driver.doing(job) as seen:
         if kill:
             wait_until(lambda: any(replica.hangs() for replica in replicas))
             idle, busy = sorted(replicas, key=lambda replica: replica.hangs())
             idle.spare()
-            for victim in (idle, busy) if kill == "all" else (busy,):
+            if kill == "freeze":
+                busy.freeze()
+                afterwards.callback(busy.kill)
+            for victim in {"all": (idle, busy), "busy": (busy,), "freeze": ()}[kill]:
                 victim.kill()
     return seen
 

@@ -1,10 +1,12 @@
 /** The connection to the replicas at an address, and one call's use of it. */
 
+import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { fromBinary, type DescMethod, type MessageShape } from "@bufbuild/protobuf";
 import * as grpc from "@grpc/grpc-js";
 
+import { BALANCER, TOUR_ID, TOURS, type Tour } from "./balancer.js";
 import { TokenportError } from "./errors.js";
 import { targetOf } from "./finder.js";
 import { fromStatus, isRefusal } from "./status.js";
@@ -12,7 +14,7 @@ import { credentials } from "./tls.js";
 import type { CallOptions, ClientOptions } from "./types.js";
 
 const CHANNEL_OPTIONS: grpc.ChannelOptions = {
-  "grpc.service_config": JSON.stringify({ loadBalancingConfig: [{ round_robin: {} }] }),
+  "grpc.service_config": JSON.stringify({ loadBalancingConfig: [{ [BALANCER]: {} }] }),
   "grpc.service_config_disable_resolution": 1,
   "grpc.max_receive_message_length": -1, // a long prompt's logprobs pass the default of 4 MiB
   "grpc.initial_reconnect_backoff_ms": 100,
@@ -21,20 +23,20 @@ const CHANNEL_OPTIONS: grpc.ChannelOptions = {
   "grpc.enable_http_proxy": 0, // a machine's web proxy cannot reach its local servers
   "grpc.use_local_subchannel_pool": 1,
   // A frozen replica keeps its connections open, and only an unanswered ping gives it away.
-  "grpc.keepalive_time_ms": 2000,
-  "grpc.keepalive_timeout_ms": 4000,
+  "grpc.keepalive_time_ms": 1000,
+  "grpc.keepalive_timeout_ms": 3000,
 };
 const MOST_OFFERS = 3; // so that a request that kills its replica cannot kill them all
-// gRPC for Node does not watch health, so a replica that starts or stops keeps its turn, and may get a retry too.
+// gRPC for Node does not watch health, so a replica that starts or stops is still offered calls.
 const MOST_OFFERS_TO_THE_UNREADY = 12;
 const CONNECT_MS = 10_000; // gRPC for Node would wait for ever at a replica that takes a connection and says nothing
-const SETTLE_MS = 100; // for the other replicas to connect, after the first
 const FOREVER_MS = 2 ** 31; // no timer waits this long, and gRPC ends the process over a deadline that it cannot write
 
 export class Channel {
   readonly transport: grpc.Client;
   readonly metadata = new grpc.Metadata();
   readonly calls = new Set<Call>();
+  readonly tours = new Map<string, Tour>();
   readonly #timeoutMs: number | undefined;
   #closed = false;
 
@@ -45,17 +47,18 @@ export class Channel {
       this.metadata.set("authorization", `Bearer ${apiKey}`);
     }
     const { target, options, hostsOf } = targetOf(address);
-    this.transport = new grpc.Client(target, credentials(tls, hostsOf), { ...CHANNEL_OPTIONS, ...options });
+    const allOptions = { ...CHANNEL_OPTIONS, ...options, [TOURS]: this.tours };
+    this.transport = new grpc.Client(target, credentials(tls, hostsOf), allOptions);
     this.#timeoutMs = timeoutMs;
   }
 
-  /** The caller must end the call. */
-  begin({ signal, timeoutMs = this.#timeoutMs }: CallOptions): Call {
+  /** The caller must end the call. `key` is its conversation's, if it has one. */
+  begin({ signal, timeoutMs = this.#timeoutMs }: CallOptions, key?: Buffer): Call {
     signal?.throwIfAborted();
     if (this.#closed) throw closed();
     const ms = timeoutMs ?? Infinity;
     if (typeof ms !== "number" || Number.isNaN(ms)) throw new TypeError("timeoutMs must be a number.");
-    return new Call(this, ms < FOREVER_MS ? Date.now() + ms : Infinity, signal);
+    return new Call(this, ms < FOREVER_MS ? Date.now() + ms : Infinity, signal, key);
   }
 
   get connecting(): boolean {
@@ -73,18 +76,20 @@ export class Channel {
 /** What the attempts at one request share: a deadline, and the ways to stop early. */
 export class Call {
   readonly #channel: Channel;
+  readonly #id = randomUUID();
   readonly #deadline: number;
   readonly #signal: AbortSignal | undefined;
   readonly #onAbort = () => this.end(this.#signal?.reason);
   #attempt: grpc.Call | undefined;
   #ended: { reason: unknown } | undefined;
 
-  constructor(channel: Channel, deadline: number, signal: AbortSignal | undefined) {
+  constructor(channel: Channel, deadline: number, signal: AbortSignal | undefined, key: Buffer | undefined) {
     this.#channel = channel;
     this.#deadline = deadline;
     this.#signal = signal;
     signal?.addEventListener("abort", this.#onAbort);
     channel.calls.add(this);
+    channel.tours.set(this.#id, { key, tried: [] });
   }
 
   /** Cancels whatever is open. Those who wait for it get `reason`. */
@@ -93,6 +98,7 @@ export class Call {
     this.#attempt?.cancel();
     this.#signal?.removeEventListener("abort", this.#onAbort);
     this.#channel.calls.delete(this);
+    this.#channel.tours.delete(this.#id);
   }
 
   throwIfEnded(): void {
@@ -108,12 +114,14 @@ export class Call {
     await this.#connect();
     this.throwIfEnded();
     this.#attempt?.cancel();
+    const metadata = this.#channel.metadata.clone();
+    metadata.set(TOUR_ID, this.#id);
     const messages = (this.#attempt = this.#channel.transport.makeServerStreamRequest(
       `/${method.parent.typeName}/${method.name}`,
       (bytes: Uint8Array) => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length),
       (bytes) => fromBinary(method.output, bytes),
       request,
-      this.#channel.metadata,
+      metadata,
       { deadline: this.#deadline },
     ));
     try {
@@ -130,10 +138,7 @@ export class Call {
 
   /** Offers a request to one replica after another, until one takes it. An invalid one is offered once. */
   async offer<T>(attempt: () => Promise<T>): Promise<T> {
-    // gRPC would send all of a new client's first burst to whichever replica connects first.
-    const burst = this.#channel.calls.size > 1 && this.#channel.connecting;
     await this.#connect();
-    if (burst) await this.pause(SETTLE_MS);
     const errors: TokenportError[] = [];
     for (let offers = 0; offers < MOST_OFFERS && errors.length < MOST_OFFERS_TO_THE_UNREADY;) {
       try {

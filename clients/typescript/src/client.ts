@@ -4,15 +4,16 @@ import { Channel, cutShort } from "./channel.js";
 import { Generation } from "./generation.js";
 import * as requests from "./requests.js";
 import * as results from "./results.js";
-import { InferenceService, type GenerateRequest } from "./tokenport/v1/inference_pb.js";
+import { conversationKey } from "./routing.js";
+import { GenerateRequestSchema, InferenceService, type GenerateRequest } from "./tokenport/v1/inference_pb.js";
 import type * as types from "./types.js";
 
 const methods = InferenceService.method;
 
 /**
- * A connection to the model servers at `HOST:PORT`, or at several joined by commas, made on the first call. Calls take
- * turns at the addresses of a name, and an answer whose replica is lost goes on at another. Failures are thrown as
- * `TokenportError`.
+ * A connection to the model servers at `HOST:PORT`, or at several joined by commas, made on the first call. A
+ * conversation returns to the replica that holds its prefix, and an answer whose replica is lost goes on at another.
+ * Failures are thrown as `TokenportError`.
  */
 export class Client {
   readonly #channel: Channel;
@@ -87,7 +88,8 @@ export class Client {
   }
 
   #stream(request: GenerateRequest, options: types.CallOptions): Promise<types.Stream> {
-    return Generation.start(this.#channel.begin(options), request, this.#resume);
+    const bytes = requests.encode(GenerateRequestSchema, request); // first, since it refuses what is of a wrong type
+    return Generation.start(this.#channel.begin(options, conversationKey(request)), request, bytes, this.#resume);
   }
 
   async #unary<M extends DescMethod>(

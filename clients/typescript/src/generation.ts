@@ -34,9 +34,8 @@ export class Generation implements Stream {
   #resumes = 0;
 
   /** Resolves once a replica has accepted the request. From here on, the generation ends the call. */
-  static async start(call: Call, request: pb.GenerateRequest, resume: boolean): Promise<Generation> {
+  static async start(call: Call, request: pb.GenerateRequest, bytes: Uint8Array, resume: boolean): Promise<Generation> {
     try {
-      const bytes = encode(pb.GenerateRequestSchema, request);
       return new Generation(call, request, await call.offer(() => begin(call, bytes)), resume);
     } catch (error) {
       call.end();

@@ -129,10 +129,20 @@ describe("finding", { timeout: 30_000 }, () => {
     await client.chat("Hi");
     assert.deepEqual([old.requests.length, added.requests.length], [1, 0]);
     known = "added.test";
-    while (!added.requests.length) await Promise.all([client.chat("Hi"), sleep(20)]);
+    while (!added.requests.length) await Promise.all([client.chat(`Hi ${old.requests.length}`), sleep(20)]);
     const before = old.requests.length;
-    await Promise.all([client.chat("Hi"), client.chat("Hi")]);
-    assert.equal(old.requests.length, before + 1);
+    while (old.requests.length === before) await client.chat(`Ho ${added.requests.length}`);
+  });
+
+  test("a conversation keeps its replica until that is much busier", async (t) => {
+    const pair = [await serve(t, [HANGING]), await serve(t, [HANGING])];
+    const client = new Client(pair.map(({ port }) => `127.0.0.1:${port}`).join());
+    t.after(() => client.close());
+    const most = () => Math.max(...pair.map(({ requests }) => requests.splice(0).length));
+    for (let call = 0; call < 40; call++) (await client.chatStream("Hi")).cancel();
+    assert.equal(most(), 40);
+    await Promise.all(Array.from({ length: 40 }, () => client.chatStream("Hi")));
+    assert.equal(most(), 31);
   });
 
   test("a replica that takes a connection and says nothing holds up neither a call nor a resume", async (t) => {

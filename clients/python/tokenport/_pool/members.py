@@ -26,9 +26,9 @@ CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # a machine's web proxy cannot reach its local servers
     ("grpc.use_local_subchannel_pool", 1),  # a new channel is a new connection
     # A frozen replica keeps its connections open, and only an unanswered ping gives it away.
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.http2.max_pings_without_data", 0),
 )
 _FIRST_LOOK_UP_SECONDS = 10.0

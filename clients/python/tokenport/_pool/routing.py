@@ -1,9 +1,9 @@
-"""Which replica gets a request. No I/O happens here, and every gateway comes to the same answer."""
+"""Which replica gets a request. No I/O happens here, and every gateway and client comes to the same answer."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
+from hashlib import sha256
 from typing import Any, TypeVar
 
 from tokenport.v1 import inference_pb2 as pb
@@ -27,8 +27,8 @@ C = TypeVar("C", bound=Candidate)
 
 def conversation_key(request: pb.GenerateRequest) -> bytes:
     """A digest of what every turn of a conversation repeats: all of it up to the user's first message."""
-    digest = blake2b(request.prompt[:_PREFIX_CHARACTERS].encode(), digest_size=16)
-    digest.update(str(request.token_ids.ids[:_PREFIX_TOKENS]).encode())
+    digest = sha256(request.prompt[:_PREFIX_CHARACTERS].encode())
+    digest.update(b"".join(b"%d," % token for token in request.token_ids.ids[:_PREFIX_TOKENS]))
     for message in request.chat.messages:
         for part in message.content:
             digest.update(part.text.encode())
@@ -54,4 +54,4 @@ def choose(replicas: Sequence[C], key: bytes | None) -> C:
         return min(replicas, key=lambda each: (loads[each], random.random()))
     bound = _BUSY_FACTOR * sum(loads.values()) / len(replicas) + _BUSY_MARGIN
     with_room = (each for each in replicas if loads[each] < bound)
-    return max(with_room, key=lambda each: blake2b(each.address.encode(), key=key, digest_size=8).digest())
+    return max(with_room, key=lambda each: sha256(key + each.address.encode()).digest())
