@@ -134,6 +134,16 @@ async def added_latency(gateway: Service, backend: str, rounds: int = 500) -> tu
     return statistics.median(direct) * 1000, statistics.median(relayed) * 1000
 
 
+async def newcomer(gateway: Service) -> str:
+    """The status that one more request gets, and how soon."""
+    began = time.perf_counter()
+    reader, writer = await asyncio.open_connection(*gateway.address.split(":"))
+    writer.write(_post(1))
+    status = (await reader.readline()).split()[1].decode()
+    writer.close()
+    return f"{status} after {(time.perf_counter() - began) * 1000:.0f} ms"
+
+
 async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str, bool]:
     """Returns whether each target was met."""
     loop, (host, port) = asyncio.get_running_loop(), gateway.address.split(":")
@@ -163,6 +173,7 @@ async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str
     print(f"  so a core relays    {chunks / (user + system):,.0f} a second")
     print(f"From step to reader:  {statistics.median(delays) * 1000:.0f} ms at the median, with the backend's share")
     print(f"Gateway memory:       {sum(megabytes):.0f} MB resident")
+    print(f"One more request:     {await newcomer(gateway)}")
     for transport, _ in connections:
         transport.close()
     return {
