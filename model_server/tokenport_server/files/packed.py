@@ -159,7 +159,11 @@ def _mapped(stream: IO[bytes]) -> NDArray[np.uint8]:
     """The map keeps a copy of the descriptor, and so the lock, for as long as any view of it lives."""
     if sys.platform != "win32":
         fcntl.flock(stream, fcntl.LOCK_SH)
-    pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return with_huge_pages(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def with_huge_pages(pages: mmap.mmap) -> NDArray[np.uint8]:
+    """Where the system has them, which for a file also depends on its file system."""
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -167,6 +171,6 @@ def _mapped(stream: IO[bytes]) -> NDArray[np.uint8]:
 
 
 def _copied(stream: IO[bytes]) -> NDArray[np.uint8]:
-    pages = np.frombuffer(mmap.mmap(-1, os.fstat(stream.fileno()).st_size), np.uint8)  # aligned, as a mapped file is
+    pages = with_huge_pages(mmap.mmap(-1, os.fstat(stream.fileno()).st_size, access=mmap.ACCESS_COPY))
     stream.readinto(pages.data)  # type: ignore[attr-defined]
     return pages

@@ -20,7 +20,7 @@ from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
 from tokenport_server.fallback.own_cache import Continuation, OwnCacheModel
 from tokenport_server.fallback.peft_checkpoint import PeftCheckpoint
 from tokenport_server.files.locating import is_gguf
-from tokenport_server.hardware import choose_dtype, dtype_name
+from tokenport_server.hardware import choose_dtype, dtype_name, release_memory
 from tokenport_server.kernels.select import select_kernels
 from tokenport_server.options import EngineOptions, RunnerName
 from tokenport_server.runners.adapters import SetAdapter
@@ -125,6 +125,7 @@ class Loader:
         trial, _ = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)
         reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(trial)
         del trial
+        release_memory()
         reader = Reader(Progress(plan.source).source, device, dtype, checkpoint.quantization)
         decoder, set_adapter = make_decoder(plan.whole, reader, self._threads, None, repeatable)
         first_logits(decoder, plan.whole.vocab)

@@ -1,15 +1,19 @@
 """Memory that kernels address directly."""
 
 import math
+import mmap
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tokenport_server.files.packed import with_huge_pages
+
 Bytes = NDArray[np.uint8]
 
 _CHUNK = 64 << 20
 _ALIGNMENT = 128
+_HUGE_PAGE = 2 << 20
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -22,10 +26,13 @@ def row_stride(width: int) -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """An aligned array. numpy backs a large one with huge pages, which cost nothing until they are touched."""
+    """An aligned array. A large one has huge pages, which cost nothing until they are touched, or once it is freed."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    if size < 2 * _HUGE_PAGE:
+        room, alignment = np.zeros(size + _ALIGNMENT, np.uint8), _ALIGNMENT
+    else:  # malloc may take even this from its heap, where it clears every page and keeps them all
+        room, alignment = with_huge_pages(mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)), _HUGE_PAGE
+    return room[-room.ctypes.data % alignment :][:size].view(dtype).reshape(shape)
 
 
 class Arena:
