@@ -156,11 +156,13 @@ def byte_vocabulary():
     return {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": types, "merges": ["a b"]}
 
 
-def write_gguf(path, config, weights, kind=Type.F32, vocabulary=None, template=None, extra=None, **splitting):
-    """`kind` is the type of the matrices, or gives one for each name. `extra` holds more tensors."""
+def write_gguf(
+    path, config, weights, kind=Type.F32, vocabulary=None, template=None, extra=None, keys=None, **splitting
+):
+    """`kind` is the type of the matrices, or gives one for each name. `extra` has more tensors, and `keys` metadata."""
     name = _NAMES.get(config.model_type, config.model_type.removesuffix("_text"))
     writer = gguf.GGUFWriter(path, name, **splitting)
-    metadata = _metadata(config, name)
+    metadata = _metadata(config, name) | (keys or {})
     for key, value in metadata.items():
         if value is not None:
             kind_of = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

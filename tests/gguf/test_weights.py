@@ -34,6 +34,27 @@ def test_a_file_gives_the_logits_of_the_weights_in_it(tmp_path, name, fields, ki
     assert gap(write_model(tmp_path / "x.gguf", model, kind), round_like(model, kind)) < 1e-3
 
 
+def test_olmo_3_keeps_the_attention_factor_of_its_published_files(tmp_path):
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    ropes = {"full_attention": YARN | {"attention_factor": 1.5}, "sliding_attention": plain}
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+    model = tiny_model("olmo3", rope_parameters=ropes, **layers)
+    assert gap(write_model(tmp_path / "x.gguf", model, keys={"rope.scaling.attn_factor": 1.5}), model) < 1e-3
+    assert gap(write_model(tmp_path / "without.gguf", model), model) > 0.1
+
+
+def test_a_dense_granite_4_lists_its_kv_heads_by_layer(tmp_path):
+    model = tiny_model("granite")
+    keys = {"attention.head_count_kv": 2 * [model.config.num_key_value_heads], "rope.scaling.finetuned": True}
+    assert gap(write_model(tmp_path / "x.gguf", model, keys=keys | {"expert_count": 0}), model) < 1e-3
+
+
+def test_a_granite_without_a_rope_is_refused(tmp_path):
+    path = write_model(tmp_path / "x.gguf", tiny_model("granite"), keys={"rope.scaling.finetuned": False})
+    with pytest.raises(StartupError, match="it has no rope"):
+        GgufCheckpoint(str(path))
+
+
 def test_llama_3_keeps_its_rope_scaling(tmp_path):
     model = tiny_model("llama3")
     divisors = tiny_model("llama").model.rotary_emb.inv_freq / model.model.rotary_emb.inv_freq
@@ -54,15 +75,15 @@ def test_q8_0_and_q4_0_take_no_more_memory_than_their_file(tmp_path, kind, caplo
     assert "widened" not in caplog.text
 
 
-@pytest.mark.parametrize("way", ["fused", "paged", "per-sequence"])
-def test_a_file_of_mixed_types_runs_each_way_and_says_what_is_widened(tmp_path, way, caplog):
+@pytest.mark.parametrize("runner", ["fused", "paged", "per-sequence"])
+def test_a_file_of_mixed_types_runs_on_each_runner_and_says_what_is_widened(tmp_path, runner, caplog):
     def kind(name):
         return Type.Q5_1 if "attn_v" in name else Type.F16 if "ffn_up" in name else Type.Q4_0
 
     path = str(write_model(tmp_path / "x.gguf", tiny_model("llama"), kind))
-    assert start(path, runner=way).info.runner == way
-    assert ("widened" in caplog.text) == (way != "fused")
-    assert ("--engine llama.cpp" in caplog.text) == (way != "fused")
+    assert start(path, runner=runner).info.runner == runner
+    assert ("widened" in caplog.text) == (runner != "fused")
+    assert ("--engine llama.cpp" in caplog.text) == (runner != "fused")
 
 
 def test_another_architecture_is_widened_through_transformers(tmp_path, caplog):

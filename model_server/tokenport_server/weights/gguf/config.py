@@ -40,6 +40,11 @@ class _Metadata:
     def by_layer(self, key: str) -> list[Any]:
         return value if isinstance(value := self[key], list) else [value] * self.layers
 
+    def uniform(self, key: str, default: Any = None) -> Any:
+        """A file may list a value for each layer even where all are equal, as Granite 4's do."""
+        value = self.get(key, default)
+        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+
     def divisors(self, name: str) -> list[float] | None:
         tensor = self.file.tensors.get(name)
         return read_floats(tensor.read(), tensor.type).tolist() if tensor else None
@@ -54,9 +59,8 @@ class _Metadata:
         )
         original = self.get("rope.scaling.original_context_length", self["context_length"])
         fixed, short, long = map(self.divisors, ROPE_DIVISORS)
-        if fixed or (
-            short and long
-        ):  # Llama 3's scaling is one table of divisors, and so a longrope whose two tables are equal
+        # Llama 3's scaling is one table of divisors, and so a longrope whose two tables are equal.
+        if fixed or (short and long):
             tables = {"short_factor": fixed or short, "long_factor": fixed or long}
             scale = {"attention_factor": self.get("rope.scaling.attn_factor", 1.0), "factor": 1.0}
             return rope | {"rope_type": "longrope", "original_max_position_embeddings": original} | tables | scale
@@ -71,6 +75,8 @@ class _Metadata:
         given = {
             name: value for key, name in names.items() if (value := self.get(f"rope.scaling.yarn_{key}")) is not None
         }
+        if (scale := self.get("rope.scaling.attn_factor")) is not None:  # where Olmo 3's published files have it
+            given.setdefault("attention_factor", scale)
         yarn = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
         return rope | yarn | given | ({"mscale": 1.0} if "mscale_all_dim" in given else {})
 
@@ -106,6 +112,8 @@ def _mistral3(own: _Metadata) -> Fields:
 
 
 def _granite(own: _Metadata) -> Fields:
+    if not own.get("rope.scaling.finetuned", True):  # in this architecture, llama.cpp takes that key as the switch
+        raise ValueError("it has no rope")
     kind = (
         {"model_type": "granitemoe", **own.experts()}
         if own.get("expert_count")
@@ -272,10 +280,10 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
         "model_type": file.architecture,
         "vocab_size": len(file.require("tokenizer.ggml.tokens")),
         "hidden_size": own.hidden,
-        "intermediate_size": own.get("feed_forward_length"),
+        "intermediate_size": own.uniform("feed_forward_length"),
         "num_hidden_layers": own.layers,
         "num_attention_heads": own.heads,
-        "num_key_value_heads": own.get("attention.head_count_kv", own.heads),
+        "num_key_value_heads": own.uniform("attention.head_count_kv", own.heads),
         "head_dim": own.head_dim,
         "max_position_embeddings": own["context_length"],
         "rms_norm_eps": own["attention.layer_norm_rms_epsilon"],
