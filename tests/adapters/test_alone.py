@@ -38,16 +38,16 @@ def _answer(folder, adapter, prompt=None, **options):
 
 @pytest.mark.parametrize("kind", _KINDS)
 def test_each_kind_of_adapter_gives_the_logprobs_of_peft(base, kind, tmp_path, caplog):
-    config, way = _KINDS[kind]
+    config, runner = _KINDS[kind]
     tuned = save_adapter(tmp_path, base.model, config)
     started, result = _answer(base.folder, tmp_path)
-    assert started.info.runner == way
+    assert started.info.runner == runner
     assert gap(tuned, result) < 1e-3 < 0.02 < gap(base.model, result)
     assert "Long prompts will be slow" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("family", "config", "way", "dtype"),
+    ("family", "config", "runner", "dtype"),
     [
         ("llama", lora(), "fused", "bfloat16"),
         ("llama", lora(use_dora=True), "fused", "float32"),
@@ -56,14 +56,14 @@ def test_each_kind_of_adapter_gives_the_logprobs_of_peft(base, kind, tmp_path, c
         ("gemma2", lora(), "paged", "float32"),
     ],
 )
-def test_light_training_keeps_its_effect_over_a_bfloat16_base(family, config, way, dtype, tmp_path):
+def test_light_training_keeps_its_effect_over_a_bfloat16_base(family, config, runner, dtype, tmp_path):
     model, text = save_tiny_model(tmp_path / "base", family, dtype=torch.bfloat16), random_tokens(60)
     exact = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32, attn_implementation="eager")
     tuned = train_lightly(tmp_path / "lora", exact, config, text)
-    started, (_, logprobs, _) = _answer(tmp_path / "base", tmp_path / "lora", text, runner=way)
+    started, (_, logprobs, _) = _answer(tmp_path / "base", tmp_path / "lora", text, runner=runner)
     before = peft_logprobs(exact, text).sum()
     effect = peft_logprobs(tuned, text).sum() - before
-    assert (model.dtype, started.info.runner, started.info.dtype) == (torch.bfloat16, way, dtype)
+    assert (model.dtype, started.info.runner, started.info.dtype) == (torch.bfloat16, runner, dtype)
     assert 0.95 < (logprobs[: len(text) - 1].sum() - before) / effect < 1.05
 
 
@@ -177,15 +177,15 @@ def test_qlora_runs_over_bitsandbytes(tmp_path, saved):
     assert gap(peft.PeftModel.from_pretrained(rounded(), tmp_path / "lora"), result) < 0.03
 
 
-@pytest.mark.parametrize(("saved", "way"), [(None, "fused"), (["input_layernorm"], "paged")])
-def test_a_lora_runs_over_packed_weights(tmp_path, saved, way):
+@pytest.mark.parametrize(("saved", "runner"), [(None, "fused"), (["input_layernorm"], "paged")])
+def test_a_lora_runs_over_packed_weights(tmp_path, saved, runner):
     model = save_tiny_model(tmp_path / "base", "llama3")
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(quantize(layer.weight, 8 if name == "lm_head" else 4).float())
     tuned = save_adapter(tmp_path / "lora", model, lora(modules_to_save=saved), noise=0.15)
     started, result = _answer(tmp_path / "base", tmp_path / "lora", quantize="q4")
-    assert started.info.runner == way
+    assert started.info.runner == runner
     assert gap(tuned, result) < 0.04 < 0.2 < gap(model, result)
     with pytest.raises(StartupError, match="is itself an adapter"):
         started.adapters.load(str(tmp_path / "lora"))

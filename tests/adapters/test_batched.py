@@ -43,12 +43,12 @@ def _on_torch(description, reader, *_):
     return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
 
 
-@pytest.mark.parametrize("way", ["fused", "fused on torch", "paged", "per-sequence"])
-def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, four, way, monkeypatch):
-    if way == "fused on torch":  # as on a GPU, where steps with adapters have graphs of their own
+@pytest.mark.parametrize("runner", ["fused", "fused on torch", "paged", "per-sequence"])
+def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, four, runner, monkeypatch):
+    if runner == "fused on torch":  # as on a GPU, where steps with adapters have graphs of their own
         monkeypatch.setattr(loaded, "make_form", _on_torch)
-    started = start(base.folder, runner=way.split()[0], step_tokens=48)
-    assert started.info.runner == way.split()[0]
+    started = start(base.folder, runner=runner.split()[0], step_tokens=48)
+    assert started.info.runner == runner.split()[0]
     digests = ["", *map(started.adapters.load, four.folders)]
     order = [3, 0, 1, 4, 2, 1]
     asked = [(random_tokens(20 + 3 * place, seed=place), digests[which]) for place, which in enumerate(order)]
@@ -56,7 +56,7 @@ def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, fo
     for which, one, result in zip(order, asked, together, strict=True):
         assert gap([base.model, *four.models][which], result) < 1e-3
         assert not which or gap(base.model, result) > 0.02
-        if way == "fused":
+        if runner == "fused":
             [alone] = answer(new_engine(started), [one])
             assert alone[0] == result[0]
             assert torch.equal(alone[1], result[1])

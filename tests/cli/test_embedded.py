@@ -48,7 +48,7 @@ def own_logprobs(model):
 
 
 def served(server, model=""):
-    """The way that the model runs, and the logprobs of the prompt."""
+    """The runner, and the logprobs of the prompt."""
     with grpc.insecure_channel(server.grpc_address) as channel:
         stub = InferenceServiceStub(channel)
         request = pb.GenerateRequest(model=model, token_ids={"ids": PROMPT}, echo=True, logprobs=0, max_tokens=4)
@@ -70,8 +70,8 @@ def training_state(model):
     }
 
 
-@pytest.mark.parametrize(("fused", "way"), [(False, "paged"), (True, "fused")])
-def test_a_peft_model_is_served_from_a_running_loop_and_trains_on_unchanged(tokenizer, fused, way):
+@pytest.mark.parametrize(("fused", "runner"), [(False, "paged"), (True, "fused")])
+def test_a_peft_model_is_served_from_a_running_loop_and_trains_on_unchanged(tokenizer, fused, runner):
     model = tuned(tiny_model("qwen2"))
     model.get_input_embeddings().eval()
     before, expected = training_state(model), own_logprobs(model)
@@ -80,7 +80,7 @@ def test_a_peft_model_is_served_from_a_running_loop_and_trains_on_unchanged(toke
         with Server(model, tokenizer, fused=fused, threads=1, **PORTS) as server:
             return served(server)
 
-    assert asyncio.run(notebook_cell()) == (way, pytest.approx(expected, abs=0.01))
+    assert asyncio.run(notebook_cell()) == (runner, pytest.approx(expected, abs=0.01))
     assert training_state(model) == before
 
 

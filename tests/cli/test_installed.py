@@ -49,7 +49,7 @@ def test_an_installed_copy_answers(wheel, tmp_path, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     (model / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512, **sizes}))
     body = json.dumps({"messages": "Hi", "max_tokens": 3, "ignore_eos": True}).encode()
-    # The fused path would compile its kernels anew, since they are in another place.
+    # The fused decoder would compile its kernels anew, since they are in another place.
     with (
         serve(model, "--random-weights", "--runner", "paged", env=env) as served,
         urlopen(f"{served.url}/v1/chat/completions", body) as reply,

@@ -1,4 +1,4 @@
-"""A real model on the fused CPU path: whatever befalls a replica, each seeded answer is the undisturbed one."""
+"""A real model on the CPU's fused decoder: whatever befalls a replica, each seeded answer is the undisturbed one."""
 
 import os
 import signal

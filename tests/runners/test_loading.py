@@ -1,4 +1,4 @@
-"""Each kind of model runs the way that it should, and gives its own logprobs there."""
+"""Each kind of model takes the runner that it should, and gives its own logprobs there."""
 
 import pytest
 import torch
@@ -65,31 +65,31 @@ CASES = {
 }
 
 
-def assert_matches(started, model, way, tolerance=2e-3):
-    assert started.info.runner == way
-    assert started.limits.prefix_caching == (way != "per-sequence")
+def assert_matches(started, model, runner, tolerance=2e-3):
+    assert started.info.runner == runner
+    assert started.limits.prefix_caching == (runner != "per-sequence")
     torch.testing.assert_close(served_logprobs(started, TEXTS), own_logprobs(model, TEXTS), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("way", "name", "fields"), CASES.values(), ids=CASES)
-def test_a_model_matches_its_own_forward(tmp_path, caplog, way, name, fields):
+@pytest.mark.parametrize(("runner", "name", "fields"), CASES.values(), ids=CASES)
+def test_a_model_matches_its_own_forward(tmp_path, caplog, runner, name, fields):
     model = save_tiny_model(tmp_path, name, **fields)
-    assert_matches(start(tmp_path), model, way)
+    assert_matches(start(tmp_path), model, runner)
     assert "logits differ" not in caplog.text  # its config decided, with no second load
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_fused_path_keeps_a_checkpoints_dtype(tmp_path, dtype):
+def test_the_fused_decoder_keeps_a_checkpoints_dtype(tmp_path, dtype):
     model = save_tiny_model(tmp_path, "qwen3", dtype=getattr(torch, dtype))
     started = start(tmp_path)
     assert started.info.dtype == dtype
     assert_matches(started, model.float(), "fused", tolerance=0.1)
 
 
-@pytest.mark.parametrize("way", ["paged", "per-sequence"])
-def test_a_slower_way_can_be_asked_for(tmp_path, way):
+@pytest.mark.parametrize("runner", ["paged", "per-sequence"])
+def test_a_slower_runner_can_be_asked_for(tmp_path, runner):
     model = save_tiny_model(tmp_path, "mistral")
-    assert_matches(start(tmp_path, runner=way), model, way)
+    assert_matches(start(tmp_path, runner=runner), model, runner)
 
 
 @pytest.mark.parametrize(

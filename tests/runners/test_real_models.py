@@ -20,14 +20,14 @@ def folder_of(name):
     return snapshot_download(name, allow_patterns=["config.json", "*token*.json", "model.safetensors"])
 
 
-@pytest.mark.parametrize(("name", "way"), [(SMOLLM, "fused"), ("distilbert/distilgpt2", "paged")])
-def test_prompt_logprobs_are_those_of_transformers(name, way):
+@pytest.mark.parametrize(("name", "runner"), [(SMOLLM, "fused"), ("distilbert/distilgpt2", "paged")])
+def test_prompt_logprobs_are_those_of_transformers(name, runner):
     folder = folder_of(name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer.encode(TEXT)]
     expected = own_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), texts)
     started = start(folder, vocab=len(tokenizer), context_length=256)
-    assert started.info.runner == way
+    assert started.info.runner == runner
     assert (served_logprobs(started, texts, prefill=(40, 30)) - expected).abs().mean() < 0.08
 
 

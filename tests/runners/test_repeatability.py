@@ -1,4 +1,4 @@
-"""On the fused CPU path, what else the engine does changes no bit of a seeded answer."""
+"""On the CPU's fused decoder, what else the engine does changes no bit of a seeded answer."""
 
 from dataclasses import dataclass, field
 

@@ -32,13 +32,13 @@ def assert_refused(folder, cause, **options):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("way", ["fused", "paged", "per-sequence"])
-def test_the_default_cache_holds_one_context(tmp_path, way):
+@pytest.mark.parametrize("runner", ["fused", "paged", "per-sequence"])
+def test_the_default_cache_holds_one_context(tmp_path, runner):
     save_tiny_model(tmp_path, "qwen3")
-    assert start(tmp_path, runner=way).info == EngineInfo(
+    assert start(tmp_path, runner=runner).info == EngineInfo(
         device="cpu",
         dtype="float32",
-        runner=way,
+        runner=runner,
         context_length=512,
         vocab_size=VOCAB,
         kv_cache_tokens=512,
@@ -160,7 +160,7 @@ def test_a_model_that_overflows_is_refused(tmp_path):
     assert_refused(tmp_path, "--dtype")
 
 
-@pytest.mark.parametrize("way", ["fused", "paged"])
-def test_a_failed_allocation_is_too_little_memory(folder, monkeypatch, way):
+@pytest.mark.parametrize("runner", ["fused", "paged"])
+def test_a_failed_allocation_is_too_little_memory(folder, monkeypatch, runner):
     monkeypatch.setattr(startup, "free_memory", lambda device: 2**62)
-    assert_refused(folder, "Too little memory on cpu", runner=way, kv_cache_bytes=2**60)
+    assert_refused(folder, "Too little memory on cpu", runner=runner, kv_cache_bytes=2**60)

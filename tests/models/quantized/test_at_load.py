@@ -35,17 +35,17 @@ def through_transformers(folder, name, **fields):
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map="cpu").train()
 
 
-@pytest.mark.parametrize("way", ["fused", "paged"])
+@pytest.mark.parametrize("runner", ["fused", "paged"])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_q4_and_q8_round_the_layers_and_keep_the_head_in_8_bits(tmp_path, bits, way):
+def test_q4_and_q8_round_the_layers_and_keep_the_head_in_8_bits(tmp_path, bits, runner):
     model = save_tiny_model(tmp_path, "llama")
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight = torch.nn.Parameter(quantize(layer.weight, 8 if name == "lm_head" else bits).float())
-    if way == "fused":  # which holds a tied embedding once
+    if runner == "fused":  # which holds a tied embedding once
         model.model.embed_tokens.weight = model.lm_head.weight
-    started = start(tmp_path, quantize=f"q{bits}", runner=way)
-    assert (started.info.runner, started.info.quantization) == (way, f"q{bits}")
+    started = start(tmp_path, quantize=f"q{bits}", runner=runner)
+    assert (started.info.runner, started.info.quantization) == (runner, f"q{bits}")
     assert gap(started, model) < 0.002
 
 
@@ -150,14 +150,14 @@ def test_warming_up_changes_no_answer(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "way", "most"),
+    ("name", "runner", "most"),
     [("q8", "fused", 0.08), ("q4", "fused", 0.7), ("int8", "paged", 0.25), ("nf4", "paged", 0.7)],
 )
-def test_a_trained_model_stays_near_its_float32_logprobs(name, way, most):
+def test_a_trained_model_stays_near_its_float32_logprobs(name, runner, most):
     folder = folder_of(SMOLLM)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer.encode(TEXT)]
     expected = own_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), texts)
     started = start(folder, vocab=len(tokenizer), context_length=256, quantize=name)
-    assert started.info.runner == way
+    assert started.info.runner == runner
     assert (served_logprobs(started, texts, prefill=(40, 36, 30)) - expected).abs().mean() < most

@@ -16,9 +16,9 @@ from tokenport_server.fallback.checkpoint import Checkpoint
 CLOSE = 0.01  # float16 offsets and the decoder's 16-bit activations; one wrong zero point gives over 0.1
 
 
-def assert_serves(folder, model, way, name, **options):
+def assert_serves(folder, model, runner, name, **options):
     started = start(folder, **options)
-    assert (started.info.runner, started.info.quantization) == (way, name)
+    assert (started.info.runner, started.info.quantization) == (runner, name)
     assert gap(started, model) < CLOSE
 
 
@@ -52,19 +52,19 @@ def test_layers_beside_an_unquantized_one_are_widened_to_join_it(tmp_path):
     assert_serves(tmp_path, model, "fused", "gptq-4bit")
 
 
-@pytest.mark.parametrize(("layer", "way"), [("1.self_attn.k", "fused"), ("1.mlp.up", "paged")])
-def test_only_a_gate_and_its_up_projection_must_share_their_order(tmp_path, caplog, layer, way):
+@pytest.mark.parametrize(("layer", "runner"), [("1.self_attn.k", "fused"), ("1.mlp.up", "paged")])
+def test_only_a_gate_and_its_up_projection_must_share_their_order(tmp_path, caplog, layer, runner):
     model = tiny_model("llama")
     save_gptq(tmp_path, model, act_order=True, layers=lambda name: {"seed": 1} if layer in name else {})
-    assert_serves(tmp_path, model, way, "gptq-4bit")
-    assert ("read the same inputs" in caplog.text) == (way == "paged")
+    assert_serves(tmp_path, model, runner, "gptq-4bit")
+    assert ("read the same inputs" in caplog.text) == (runner == "paged")
 
 
-@pytest.mark.parametrize(("name", "way"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2_moe", "per-sequence")])
-def test_other_architectures_run_packed(tmp_path, name, way):
+@pytest.mark.parametrize(("name", "runner"), [("gpt2", "paged"), ("starcoder2", "paged"), ("lfm2_moe", "per-sequence")])
+def test_other_architectures_run_packed(tmp_path, name, runner):
     model = tiny_model(name)
     save_gptq(tmp_path, model, act_order=True)
-    assert_serves(tmp_path, model, way, "gptq-4bit")
+    assert_serves(tmp_path, model, runner, "gptq-4bit")
 
 
 def test_settings_in_a_file_of_their_own_are_read(tmp_path):
@@ -76,12 +76,12 @@ def test_settings_in_a_file_of_their_own_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("way", "options"), [("fused", {}), ("paged", {"runner": "paged"}), ("per-sequence", {"device_map": "auto"})]
+    ("runner", "options"), [("fused", {}), ("paged", {"runner": "paged"}), ("per-sequence", {"device_map": "auto"})]
 )
-def test_awq_runs_every_way_from_a_path_with_spaces_and_accents(tmp_path, way, options):
+def test_awq_runs_on_each_runner_from_a_path_with_spaces_and_accents(tmp_path, runner, options):
     folder, model = tmp_path / "modèle à 4 bits", tiny_model("qwen3")
     save_awq(folder, model)
-    assert_serves(folder, model, way, "awq-4bit", **options)
+    assert_serves(folder, model, runner, "awq-4bit", **options)
 
 
 def save_compressed(folder, model, **weights):
@@ -111,7 +111,7 @@ def save_compressed(folder, model, **weights):
 
 
 @pytest.mark.parametrize(
-    ("weights", "way", "name"),
+    ("weights", "runner", "name"),
     [
         ({"num_bits": 4, "group_size": 32}, "fused", "w4a16"),
         ({"num_bits": 4, "group_size": 32, "symmetric": False}, "fused", "w4a16"),
@@ -121,10 +121,10 @@ def save_compressed(folder, model, **weights):
         ({"type": "float", "strategy": "block", "block_structure": [16, 32]}, "paged", "fp8"),
     ],
 )
-def test_compressed_tensors_gives_the_weights_of_its_own_library(tmp_path, weights, way, name):
+def test_compressed_tensors_gives_the_weights_of_its_own_library(tmp_path, weights, runner, name):
     model = tiny_model("qwen2")
     save_compressed(tmp_path, model, **weights)
-    assert_serves(tmp_path, model, way, f"compressed-tensors-{name}")
+    assert_serves(tmp_path, model, runner, f"compressed-tensors-{name}")
 
 
 def test_compressed_tensors_with_act_order(tmp_path):
