@@ -27,7 +27,7 @@ bench: .venv/installed-bench
 
 # The GPU's tests and benchmarks. They install nothing: without a .venv, they run on the packages that $(PYTHON) has.
 gpu:
-	PYTHONPATH=$(subst $() ,:,$(abspath cli clients/python gateway model_server telemetry)) \
+	PYTHONPATH=$(subst $() ,:,$(abspath cli clients/python gateway model_server telemetry))$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(firstword $(wildcard $(VENV)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/installed-dev
