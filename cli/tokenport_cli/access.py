@@ -3,13 +3,11 @@
 import ipaddress
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from tokenport._hosts import ANY_HOST, AllowedHosts, host_name
-from tokenport._keys import check_key
 from tokenport_cli.flags import option, stacked
 from tokenport_cli.values import GUARD_FILE, first_key
 from tokenport_telemetry.logs import as_line
@@ -36,27 +34,6 @@ def read_caller_tls(tls: bool, ca: str | None, cert: str | None, cert_key: str |
     files = Tls(ca, cert, cert_key)
     files.credentials()
     return files
-
-
-def read_keys(given: Sequence[str], file: str | None) -> list[str]:
-    """Raises ValueError, also for a file with no key: a slip must not leave a server open."""
-    keys = [check_key(key) for key in given]
-    if file is None:
-        return keys
-    try:
-        lines = Path(file).read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise ValueError(f"Cannot read {file}: {error.strerror}.") from None
-    for number, line in enumerate(map(str.strip, lines), start=1):
-        try:
-            if line.startswith("#"):
-                raise ValueError("It takes no comments, and one would be a key that is easy to guess.")
-            keys += [check_key(line)] if line else []
-        except ValueError as error:
-            raise ValueError(f"{file} must have one key to a line, in UTF-8: see line {number}. {error}") from None
-    if len(keys) == len(given):
-        raise ValueError(f"{file} holds no key.")
-    return keys
 
 
 def warn_if_public(host: str, api: str) -> None:

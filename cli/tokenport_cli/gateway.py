@@ -1,5 +1,6 @@
 """`tokenport gateway`: the API tier alone."""
 
+import logging
 import sys
 from contextlib import suppress
 from functools import partial
@@ -8,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tokenport._access.key_file import KeyFile
+from tokenport._access.reloading import Reloader, on_hangup
 from tokenport._keys import key_metadata
 from tokenport_cli.access import (
     allowed_hosts,
     read_caller_tls,
-    read_keys,
     warn_if_public,
 )
 from tokenport_cli.addresses import Address
@@ -21,7 +23,7 @@ from tokenport_cli.flags import (
     option,
     section,
 )
-from tokenport_cli.lifeline import at_end_of_input
+from tokenport_cli.lifeline import DRAIN, RELOAD, at_end_of_input
 from tokenport_cli.settings import flags_for, pick, settings_of
 from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Access
 from tokenport_cli.values import COUNT, FIRST_KEY, GUARD_FILE, WAIT, host_and_port
@@ -72,7 +74,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 @flags_for(
     [
         pick(PROCESS_SETTINGS, "grace_period", "How long open requests get to finish after SIGTERM."),
-        *(pick(SITE_SETTINGS, field) for field in ("host", "port", "cors_origin")),
+        *(pick(SITE_SETTINGS, field) for field in ("host", "port", "cors_origin", "path_prefix")),
         pick(SITE_SETTINGS, "admin_key", "Allows POST /shutdown, which stops this gateway."),
         *settings_of(Access),
     ]
@@ -102,6 +104,8 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
 @flags_for([*settings_of(HttpLimits), pick(PROCESS_SETTINGS, "log_format")])
 @click.option("--model-server-metrics-port", type=int, hidden=True)
 @click.option("--model-server-grpc-port", type=int, hidden=True)  # the one for callers, which --backend may not be
+@click.option("--counts-folder", type=Path, hidden=True)  # shared with the model server of `serve`
+@click.option("--piped-key-file", envvar="TOKENPORT_PIPED_KEY_FILE", hidden=True)  # its text, as `serve` has read it
 @click.option("--exit-with-stdin", is_flag=True, hidden=True)
 def gateway(
     backends: list[str],
@@ -113,9 +117,11 @@ def gateway(
     port: int,
     workers: int,
     cors_origin: tuple[str, ...],
+    path_prefix: str | None,
     admin_key: str | None,
     api_key: tuple[str, ...],
     api_key_file: str | None,
+    redis_url: str | None,
     tls_cert: str | None,
     tls_key: str | None,
     allowed_host: tuple[str, ...],
@@ -128,21 +134,25 @@ def gateway(
     log_format: str,
     model_server_metrics_port: int | None,
     model_server_grpc_port: int | None,
+    counts_folder: Path | None,
+    piped_key_file: str | None,
     exit_with_stdin: bool,
     **limits: int,
 ) -> None:
     """Serve HTTP and the playground, in front of model servers."""
     set_up_logs(log_format)
+    from tokenport._access.stores import open_store
     from tokenport._tls import read_identity
     from tokenport_gateway.playground import GrpcPort
     from tokenport_gateway.server import listen
 
     try:
-        keys = read_keys(api_key, api_key_file)
+        key_file = KeyFile(api_key_file, piped_key_file) if api_key_file else None
+        open_store(redis_url, None)
         read_identity(tls_cert, tls_key)
-        own_keys = read_keys([backend_key] if backend_key else [], backend_key_file)
+        own_key_file = KeyFile(backend_key_file) if backend_key_file else None
         tls = read_caller_tls(backend_tls, backend_ca, backend_cert, backend_cert_key)
-        if not keys:
+        if not (api_key or key_file):
             warn_if_public(host, "HTTP")
         with Address(host, port).binding("--port"):
             listener = listen(host, port)
@@ -158,26 +168,30 @@ def gateway(
         backends=backends,
         routing={"feeds": True, "mesh": mesh, "max_resumes": max_resumes, "resume_seconds": resume_timeout},
         backend_tls=tls,
-        backend_key=own_keys[0] if own_keys else None,
+        backend_key=backend_key,
+        backend_key_file=own_key_file,
+        redis_url=redis_url,
+        counts_folder=counts_folder,
+        exit_with_stdin=exit_with_stdin,
         model_server_port=model_server_metrics_port,
         grpc_port=grpc_port,
         cors_origins=cors_origin,
         hosts=allowed_hosts(host, allowed_host, cors_origin),
         admin_key=admin_key,
         grace_seconds=grace_period,
-        api_keys=keys,
+        api_keys=api_key,
+        key_file=key_file,
+        path_prefix=path_prefix or "",
         tls_cert=tls_cert,
         tls_key=tls_key,
         limits=HttpLimits(**limits),
     )
+    on_hangup(None)  # until there is something to reload, in the workers too
     address = Address(host, listener.getsockname()[1])
     click.echo(as_line(f"Gateway listening on {'https' if tls_cert else 'http'}://{address}"))
     if workers > 1 and not exit_with_stdin:  # one model server cannot keep two busy
         sys.exit(run_workers(workers, make_server, listener))
-    server = make_server(None)
-    if exit_with_stdin:
-        at_end_of_input(lambda: setattr(server, "should_exit", True))
-    server.run([listener])
+    make_server(None).run([listener])
 
 
 def _make_server(
@@ -187,18 +201,42 @@ def _make_server(
     routing: dict[str, Any],
     backend_tls: "Tls | None",
     backend_key: str | None,
+    backend_key_file: KeyFile | None,
+    redis_url: str | None,
+    counts_folder: Path | None,
+    exit_with_stdin: bool,
     model_server_port: int | None,
     **settings: Any,
 ) -> "Server":
     """Runs in each worker, so its arguments are plain data."""
+    from tokenport._access.limiter import Limiter
+    from tokenport._access.stores import open_store
     from tokenport._pool import Pool, PoolOptions
     from tokenport_gateway.core.scrape import Neighbours
     from tokenport_gateway.core.watch import watched
     from tokenport_gateway.server import create_server
 
-    credentials, metadata = backend_tls.credentials() if backend_tls else None, key_metadata(backend_key)
-    pool = Pool(backends, watched(PoolOptions(**routing, credentials=credentials, metadata=lambda: metadata)))
-    return create_server(pool, neighbours=Neighbours(workers_folder, model_server_port), **settings)
+    def metadata() -> tuple[tuple[str, str], ...]:
+        return key_metadata(backend_key or (backend_key_file.secrets[0] if backend_key_file else None))
+
+    logging.basicConfig(format="%(message)s")  # unless they are JSON
+    logging.getLogger("tokenport").setLevel(logging.INFO)
+    credentials, reloader = backend_tls.credentials() if backend_tls else None, Reloader()
+    pool = Pool(backends, watched(PoolOptions(**routing, credentials=credentials, metadata=metadata)))
+    if backend_key_file:
+        reloader.watch([backend_key_file.path], backend_key_file.reload)
+    if tls := backend_tls:
+        reloader.watch(
+            [str(file) for file in (tls.ca, tls.cert, tls.key) if file], lambda: pool.use_credentials(tls.credentials())
+        )
+    limiter = Limiter(open_store(redis_url, counts_folder or workers_folder))
+    neighbours = Neighbours(workers_folder, model_server_port)
+    server = create_server(pool, neighbours=neighbours, limiter=limiter, reloader=reloader, **settings)
+    on_hangup(reloader.hurry)
+    if exit_with_stdin:
+        orders = {RELOAD: reloader.hurry, DRAIN: pool.drain}
+        at_end_of_input(lambda: setattr(server, "should_exit", True), lambda byte: orders.get(byte, tuple)())
+    return server
 
 
 def _allow_many_connections() -> None:

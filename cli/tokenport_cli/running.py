@@ -6,18 +6,25 @@ import os
 import secrets
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
+from tokenport._access.key_file import KeyFile
+from tokenport._access.limiter import Limiter
+from tokenport._access.reloading import Reloader, in_background, on_hangup
+from tokenport._access.stores import open_store
 from tokenport._hosts import AllowedHosts
-from tokenport_cli.access import allowed_hosts, read_keys, warn_if_public
+from tokenport_cli.access import allowed_hosts, warn_if_public
 from tokenport_cli.addresses import Address
 from tokenport_cli.banner import banner
 from tokenport_cli.gateway_process import GatewayProcess
+from tokenport_cli.lifeline import DRAIN, RELOAD
 from tokenport_cli.site import Site
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.backends.spawning import Spawner
@@ -45,18 +52,28 @@ OnReady = Callable[[ServedModel | None, Address, Address | None], None]
 
 
 def run(
-    models: Sequence[ModelOptions], spawner: Spawner, limits: Limits, preload: bool, site: Site, grace_seconds: float
+    models: Sequence[ModelOptions],
+    spawner: Spawner,
+    limits: Limits,
+    preload: bool | Sequence[str],
+    site: Site,
+    grace_seconds: float,
 ) -> NoReturn:
     """Serve as this process's one job, until a signal. SIGTERM first lets the open calls finish."""
     logging.basicConfig(format="%(message)s")  # unless they are JSON
-    logging.getLogger("tokenport_server").setLevel(logging.INFO)
+    for name in ("tokenport", "tokenport_server"):
+        logging.getLogger(name).setLevel(logging.INFO)
     loaders = {
         options.name: partial(load_model, options, partial(ProcessBackend, spawner=spawner)) for options in models
     }
     loop, stopping = new_event_loop(), asyncio.Event()
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopping.set))
 
+    orders: asyncio.Queue[bytes] = asyncio.Queue()
+    on_hangup(lambda: loop.call_soon_threadsafe(orders.put_nowait, RELOAD))
+
     async def drain() -> None:
+        orders.put_nowait(DRAIN)
         with suppress(TimeoutError):
             await asyncio.wait_for(catalog.drain(), grace_seconds)
         stopping.set()
@@ -68,10 +85,10 @@ def run(
 
     status = 0
     try:
-        for options in () if preload else models:
+        for options in () if preload is True else models:
             _check_paths(options)
         catalog = Catalog(loaders, limits, preload, Loras(models))
-        loop.run_until_complete(serve_until(stopping, catalog, site, announce))
+        loop.run_until_complete(serve_until(stopping, catalog, site, announce, orders))
     except StartupError as error:
         click.echo(as_line(f"Error: {error}", "ERROR"), err=True)
         status = 1
@@ -92,23 +109,42 @@ def _check_paths(options: ModelOptions) -> None:
         raise StartupError(f"In [models.{options.name}]: {error}") from None
 
 
-async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_ready: OnReady) -> None:
-    """POST /shutdown ends it too. Raises StartupError."""
-    try:
-        keys = read_keys(site.api_key, site.api_key_file)
-    except ValueError as error:
-        raise StartupError(str(error)) from None
-    tls = server_credentials(site.tls_cert, site.tls_key, site.tls_client_ca)
-    if not (keys or site.tls_client_ca):
-        warn_if_public(site.host, "gRPC")
+async def _follow(orders: asyncio.Queue[bytes], reloader: Reloader, gateway: GatewayProcess | None) -> None:
+    while order := await orders.get():
+        if order == RELOAD:
+            reloader.hurry()
+        if gateway:
+            gateway.tell(order)
+
+
+async def serve_until(
+    stopping: asyncio.Event, catalog: Catalog, site: Site, on_ready: OnReady, orders: asyncio.Queue[bytes] | None = None
+) -> None:
+    """POST /shutdown ends it too. `orders` are for both tiers. Raises StartupError."""
+    reloader = Reloader()
+    tls = server_credentials(site.tls_cert, site.tls_key, site.tls_client_ca, reloader)
     async with AsyncExitStack() as cleanup:
+        counts_folder = None
+        if site.api_key_file and site.port is not None:  # so that a key's limits hold over both ports together
+            counts_folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tokenport-")))
+        try:
+            key_file = KeyFile(site.api_key_file) if site.api_key_file else None
+            limiter = Limiter(open_store(site.redis_url, counts_folder))
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+        if key_file:
+            reloader.watch([key_file.path], key_file.reload)
+        if not (site.has_keys or site.tls_client_ca):
+            warn_if_public(site.host, "gRPC")
+        await cleanup.enter_async_context(in_background(reloader.run()))
         address = Address(site.host, site.grpc_port)
         address.check_free("--port" if site.port is None else "--grpc-port")
         request_log = RequestLog(site.request_log, site.log_content) if site.request_log or json_logs() else None
         if request_log:
             cleanup.push_async_callback(asyncio.to_thread, request_log.close)
-        server = RpcServer(catalog, site.admin_key, request_log, limits=site)
-        address = address._replace(port=await server.start(str(address), keys, tls))
+        server = RpcServer(catalog, site.admin_key, request_log, limits=site, limiter=limiter)
+        port = await server.start(str(address), site.api_key, tls, key_file=key_file, behind_gateways=site.port is None)
+        address = address._replace(port=port)
         cleanup.push_async_callback(server.stop)
         if site.health_port is not None:
             probed = Address(site.host, site.health_port)
@@ -124,16 +160,20 @@ async def serve_until(stopping: asyncio.Event, catalog: Catalog, site: Site, on_
         gateway = None
         if site.port is not None:
             backend, backend_key = address.reachable(), ""
-            if keys or tls:  # a port of its own, so that the gateway needs no caller's key and no certificate
+            if site.has_keys or tls:  # a port of its own, so that the gateway needs no caller's key and no certificate
                 backend_key = secrets.token_urlsafe()
                 backend = Address("127.0.0.1", await server.start("127.0.0.1:0", [backend_key], for_gateway=True))
-            gateway = GatewayProcess(Address(site.host, site.port), site)
+            gateway = GatewayProcess(Address(site.host, site.port), site, key_file, counts_folder)
             # Through this, the gateway's /metrics speaks for both tiers.
             port = await cleanup.enter_async_context(metrics_port("127.0.0.1", 0, server.scrape, AllowedHosts()))
-            gateway.start(backend, backend_key, keys, port, address.port)
+            gateway.start(backend, backend_key, port, address.port)
             cleanup.push_async_callback(gateway.stop)
             tasks.append(asyncio.create_task(gateway.watch()))
         cleanup.push_async_callback(catalog.close)
+        if gateway:
+            cleanup.callback(gateway.tell, DRAIN)  # first, so that it can say why its streams end
+        if orders:
+            await cleanup.enter_async_context(in_background(_follow(orders, reloader, gateway)))
 
         async def get_ready() -> None:
             model = await catalog.start()

@@ -20,7 +20,7 @@ from tokenport_server.limits import RequestLimits
 from tokenport_telemetry.logs import set_up_logs
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_OF_THE_GATEWAY = {"port", "cors_origin", *(setting.field for setting in settings_of(HttpLimits))}
+_OF_THE_GATEWAY = {"port", "cors_origin", "path_prefix", *(setting.field for setting in settings_of(HttpLimits))}
 _OF_THE_GATEWAY -= {setting.field for setting in settings_of(RequestLimits)}
 _OF_A_MODEL_SERVER = [
     replace(pick(SITE_SETTINGS, "grpc_port"), key="port"),
@@ -47,6 +47,15 @@ class _ServerCommand(SectionedCommand):
             raise
 
 
+def _check_preload(preload: list[str], names: list[str], most: int | None) -> None:
+    if preload and not names:
+        raise click.UsageError("--preload names the models of a --config. A lone MODEL is always loaded at the start.")
+    if absent := [name for name in preload if name not in names]:
+        raise click.UsageError(f"{absent[0]!r} cannot be preloaded. The models are: {', '.join(names)}.")
+    if most and len(preload) > most:
+        raise click.UsageError(f"{len(preload)} models are to be preloaded, but --max-loaded is {most}.")
+
+
 def _run(config: Path | None, model: str | None, **given: Any) -> None:
     """`given` has no port if there is no gateway."""
     shared = {setting.field: given.pop(setting.field) for setting in MODEL_SETTINGS}
@@ -67,13 +76,15 @@ def _run(config: Path | None, model: str | None, **given: Any) -> None:
         raise click.UsageError("--log-content needs --request-log.")
     if shared["adapters"] and len(read.models) > 1:
         raise click.UsageError('An adapter has one base. In that model\'s table, write adapter = { NAME = "PATH" }.')
+    preload = list(dict.fromkeys(process.preload))
+    _check_preload(preload, [table["name"] for table in read.models] if config else [], process.max_loaded)
     spawner = Spawner(ahead=config is None and shared["engine"] != "llama.cpp" and not shared["llama_url"])
     from tokenport_cli.running import run
     from tokenport_server.catalog.residency import Limits
 
     models = [model_options(**shared | table) for table in read.models]
     limits = Limits(process.max_loaded, process.idle_unload)
-    run(models, spawner, limits, preload=config is None, grace_seconds=process.grace_period, site=site)
+    run(models, spawner, limits, preload=preload if config else True, grace_seconds=process.grace_period, site=site)
 
 
 @click.command(cls=_ServerCommand)

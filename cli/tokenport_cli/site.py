@@ -19,7 +19,13 @@ class Access:
     """Of a port, in either tier."""
 
     api_key: Annotated[Sequence[str], _access("A key that callers must send. Repeat it for several.", "key")] = ()
-    api_key_file: Annotated[str | None, _access("More such keys, one to a line.", "secret file")] = None
+    api_key_file: Annotated[
+        str | None, _access("More such keys, one to a line, each perhaps with a name and limits.", "secret file")
+    ] = None
+    redis_url: Annotated[
+        str | None,
+        _access("A Valkey or Redis through which servers share keys' counts.", default="in memory", metavar="URL"),
+    ] = None
     tls_cert: Annotated[str | None, _access("Serve over TLS, with this PEM certificate chain.", "secret file")] = None
     tls_key: Annotated[str | None, _access("The private key of --tls-cert.", "secret file")] = None
     allowed_host: Annotated[
@@ -47,6 +53,9 @@ class Site(RequestLimits, HttpLimits, Access):
             metavar="ORIGIN",
         ),
     ] = ()
+    path_prefix: Annotated[
+        str | None, Flag("Also serve HTTP under this path, for a proxy that passes it on.", metavar="/PATH")
+    ] = None
     request_log: Annotated[
         str | None, _logs("Write a JSON line for each request; rotated daily, 30 are kept.", "file")
     ] = None
@@ -84,6 +93,10 @@ class Process:
         Literal["text", "json"], _logs("json makes every line an object, and adds one for each request.")
     ] = "text"
     max_loaded: Annotated[int | None, _several("The most models in memory at once.", default="all that fit")] = None
+    preload: Annotated[
+        Sequence[str],
+        _several("A model to load at the start; health waits for it. Repeat it for several.", metavar="NAME"),
+    ] = ()
     idle_unload: Annotated[
         int | None,
         _several("Unload a model that has had no request for this long.", default="never", metavar="SECONDS"),

@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenport._access.reloading import on_hangup
 from tokenport_telemetry.logs import set_up_logs
 
 if TYPE_CHECKING:
@@ -26,17 +27,21 @@ def run_workers(count: int, make_server: MakeServer, listener: socket.socket) ->
     with tempfile.TemporaryDirectory(prefix="tokenport-") as folder:
         workers = [context.Process(target=_work, args=(make_server, listener, Path(folder))) for _ in range(count)]
 
-        def pass_on(number: int, _: object = None) -> None:
-            signals.append(number)
+        def tell(number: int) -> None:
             for worker in workers:
                 if worker.pid and worker.exitcode is None:
                     os.kill(worker.pid, number)
+
+        def pass_on(number: int, _: object = None) -> None:
+            signals.append(number)
+            tell(number)
 
         with listener:
             for worker in workers:
                 worker.start()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, pass_on)
+        on_hangup(lambda: tell(signal.SIGHUP))
         ended = wait([worker.sentinel for worker in workers])
         first = next(worker for worker in workers if worker.sentinel in ended)
         first.join()

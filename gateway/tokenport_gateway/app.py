@@ -10,6 +10,8 @@ from starlette.responses import Response
 from starlette.routing import Route as AsgiRoute
 from starlette.types import ASGIApp
 
+from tokenport._access.limiter import Limiter
+from tokenport._access.reloading import Reloader, in_background
 from tokenport._hosts import AllowedHosts
 from tokenport._keys import Keys
 from tokenport._load import ByteBudget
@@ -41,13 +43,18 @@ def create_app(
     limits: HttpLimits,
     neighbours: Neighbours,
     grpc_port: GrpcPort,
+    limiter: Limiter,
+    reloader: Reloader,
 ) -> ASGIApp:
     routes, figures, lag = (*ROUTES, shutdown), Figures(), Lag()
-    scrape, shared = Scrape(figures, pool, neighbours), (ByteBudget(limits.max_total_body_size), Garbage(), lag)
+    scrape, shared = (
+        Scrape(figures, pool, neighbours),
+        (ByteBudget(limits.max_total_body_size), Garbage(), lag, limiter),
+    )
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with pool, scrape.sharing(), lag.watching():
+        async with pool, scrape.sharing(), lag.watching(), in_background(limiter.run()), in_background(reloader.run()):
             yield
 
     app = Starlette(

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,10 +12,15 @@ from types import FrameType
 
 import uvicorn
 
+from tokenport._access.key_file import KeyFile
+from tokenport._access.limiter import Limiter
+from tokenport._access.reloading import Reloader
 from tokenport._hosts import ANY_HOST, AllowedHosts
 from tokenport._keys import Keys
 from tokenport._pool import Pool
+from tokenport._tls import read_identity
 from tokenport_gateway.app import create_app
+from tokenport_gateway.core.prefix import PathPrefix
 from tokenport_gateway.core.scrape import Neighbours
 from tokenport_gateway.core.stall import ImpatientProtocol
 from tokenport_gateway.limits import HttpLimits
@@ -65,6 +71,18 @@ class _DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def _follow_certificate(listening: ssl.SSLContext, cert: str, key: str | None, reloader: Reloader) -> None:
+    """Each handshake moves to the newest context. Loading into the one in use would spoil it if that failed halfway."""
+
+    def reload() -> None:
+        read_identity(cert, key)
+        newest = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        newest.load_cert_chain(cert, key, password="")
+        listening.sni_callback = lambda connection, *_: setattr(connection, "context", newest)
+
+    reloader.watch([cert, key], reload)
+
+
 def create_server(
     pool: Pool,
     cors_origins: Sequence[str],
@@ -78,26 +96,34 @@ def create_server(
     neighbours: Neighbours | None = None,
     hosts: AllowedHosts | None = None,
     grpc_port: GrpcPort | None = None,
+    key_file: KeyFile | None = None,
+    limiter: Limiter | None = None,
+    reloader: Reloader | None = None,
+    path_prefix: str = "",
 ) -> uvicorn.Server:
     """Start it with `run([listener])`, and stop it with a signal or by setting `should_exit`."""
 
     def stop() -> None:
         server.should_exit = True
 
-    keys, limits = Keys([*api_keys, admin_key or ""] if api_keys else ()), limits or HttpLimits()
+    keys, limits = Keys(api_keys, key_file, admin_key), limits or HttpLimits()
+    reloader = reloader or Reloader()
     hosts = ANY_HOST if tls_cert else hosts or AllowedHosts()  # a browser holds the name against the certificate
+    app = create_app(
+        pool,
+        cors_origins,
+        hosts,
+        ping_seconds,
+        shutdown_route(admin_key, stop),
+        keys,
+        limits,
+        neighbours or Neighbours(),
+        grpc_port or GrpcPort(),
+        limiter or Limiter(),
+        reloader,
+    )
     config = uvicorn.Config(
-        create_app(
-            pool,
-            cors_origins,
-            hosts,
-            ping_seconds,
-            shutdown_route(admin_key, stop),
-            keys,
-            limits,
-            neighbours or Neighbours(),
-            grpc_port or GrpcPort(),
-        ),
+        PathPrefix(app, path_prefix),
         http=partial(ImpatientProtocol, limits),  # type: ignore[arg-type]
         ssl_certfile=tls_cert,
         ssl_keyfile=tls_key,
@@ -110,5 +136,11 @@ def create_server(
         access_log=False,
         server_header=False,
     )
+    if key_file:
+        reloader.watch([key_file.path], key_file.reload)
+    if tls_cert:
+        config.load()
+        assert config.ssl
+        _follow_certificate(config.ssl, tls_cert, tls_key, reloader)
     server = _DrainingServer(config, pool, grace_seconds)
     return server

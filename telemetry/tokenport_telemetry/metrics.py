@@ -4,6 +4,7 @@ prometheus_client's own metrics take locks and search their buckets one by one, 
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -96,6 +97,28 @@ class _Collected:
 
     def collect(self) -> Iterable[Metric]:
         return self.families
+
+
+class KeyCounts:
+    """What each named key has used. A request is counted by the tier that checked its key, and so only once."""
+
+    def __init__(self) -> None:
+        self._requests: Counter[Labels] = Counter()
+        self._tokens: Counter[Labels] = Counter()
+
+    def count(self, name: str, status: str, prompt_tokens: int, completion_tokens: int) -> None:
+        if name:
+            self._requests[name, status] += 1
+            self._tokens[name, "prompt"] += prompt_tokens
+            self._tokens[name, "completion"] += completion_tokens
+
+    def families(self, tier: str) -> list[Metric]:
+        return [
+            counter(
+                f"{tier}_key_requests", "A named key's requests that have ended.", ("key", "status"), self._requests
+            ),
+            counter(f"{tier}_key_tokens", "Their tokens, of cancelled ones too.", ("key", "kind"), self._tokens),
+        ]
 
 
 def render(families: Iterable[Metric]) -> bytes:

@@ -19,10 +19,10 @@ from click.testing import CliRunner
 
 from tests.guard.stack import WAIT, Certificates, bearer
 from tokenport import Client, Tls, TokenportError
+from tokenport._access.key_file import KeyFile
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
 from tokenport_cli import running
-from tokenport_cli.access import read_keys
 from tokenport_cli.banner import banner
 from tokenport_cli.main import main
 from tokenport_cli.site import Site
@@ -215,7 +215,7 @@ def test_serve_guards_both_ports_and_shows_no_key(stack, pem, monkeypatch):
 
 def test_a_key_file_saved_on_windows_reads_as_a_clean_one(tmp_path):
     (tmp_path / "keys").write_bytes("one\r\n\r\n two \r\n".encode("utf-8-sig"))
-    assert read_keys(["zero"], str(tmp_path / "keys")) == ["zero", "one", "two"]
+    assert KeyFile(str(tmp_path / "keys")).secrets == ["one", "two"]
 
 
 def test_a_bad_key_or_certificate_is_one_clear_line(pem, tmp_path, stack):

@@ -7,8 +7,8 @@ from tests.gateway.scripted import Http
 from tests.guard.stack import bearer
 from tests.guard.test_access import CHAT, HI, serving, site
 from tokenport import Client
+from tokenport._access.key_file import KeyFile
 from tokenport_cli import running
-from tokenport_cli.access import read_keys
 from tokenport_cli.embedded import _read_flags
 from tokenport_cli.main import main
 
@@ -77,7 +77,7 @@ def test_a_pasted_key_is_read_as_the_key(start, tmp_path, pasted):
         assert (read.api_key, read.admin_key) == (("sesame",), "sesame")
     assert start("serve", top=f'api_key = "{escaped}"').api_key == ("sesame",)
     (tmp_path / "keys").write_text(pasted, encoding="utf-8")
-    assert read_keys([], str(tmp_path / "keys")) == ["sesame"]
+    assert KeyFile(str(tmp_path / "keys")).secrets == ["sesame"]
 
 
 @pytest.mark.parametrize("listed", ['"one two"', "'one' \"two\"", "one\r\ntwo\r\n"])

@@ -33,7 +33,7 @@ class UnavailableError(TokenportError):
 
 
 class OverloadedError(TokenportError):
-    """Every server's queue is full. The same request may work shortly."""
+    """Every server's queue is full, or the key is at a limit (RATE_LIMITED). The same request may work shortly."""
 
 
 class DeadlineExceededError(TokenportError):
@@ -68,7 +68,7 @@ def from_rpc(error: grpc.RpcError) -> TokenportError:
     code, message = error.code(), error.details() or ""
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not info.reason:  # gRPC's own cap on a message's size
         return InvalidRequestError(message, reason="REQUEST_TOO_LARGE")
-    if info.reason == "OVERLOADED":
+    if info.reason in ("OVERLOADED", "RATE_LIMITED"):
         return OverloadedError(message, reason=info.reason)
     field = bad_request.field_violations[0].field if bad_request.field_violations else ""
     return _BY_CODE.get(code, TokenportError)(message, reason=info.reason or code.name, field=field)

@@ -1,11 +1,11 @@
-"""Checks a request's API key, and names its tenant."""
+"""Checks a request's API key, and puts it in the scope."""
 
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenport._keys import Keys
+from tokenport._keys import ANYONE, Keys
 from tokenport_gateway.core.errors import ApiError, ErrorShape
 from tokenport_gateway.core.intake import Refusal
 
@@ -21,10 +21,10 @@ class KeyCheck:
         self._error_shape = error_shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, scope["tenant"] = self._app, ""
+        app, scope["key"] = self._app, ANYONE
         if self._keys and scope["type"] == "http" and scope["path"] not in _OPEN:
-            if digest := self._keys.identify(Headers(scope=scope)):
-                scope["tenant"] = digest.hex()
+            if key := self._keys.identify(Headers(scope=scope)):
+                scope["key"] = key
             else:
                 message = "This server needs a valid API key, in the header `Authorization: Bearer KEY` or `x-api-key`."
                 app = Refusal(ApiError(401, "invalid_api_key", message), self._error_shape(scope["path"]))

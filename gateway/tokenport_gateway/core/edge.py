@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenport._access.limiter import RATE_LIMIT_HEADERS
 from tokenport._hosts import AllowedHosts
 from tokenport_gateway.core.errors import ApiError, ErrorShape
 from tokenport_gateway.core.intake import Refusal
@@ -35,7 +36,7 @@ class Edge:
             allow_origin_regex=".*",  # only allowed origins get this far
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[*_ID_HEADERS, "retry-after"],
+            expose_headers=[*_ID_HEADERS, "retry-after", *RATE_LIMIT_HEADERS],
         )
         self._origins = {origin.lower().rstrip("/") for origin in origins}
         self._error_shape = error_shape
@@ -47,8 +48,9 @@ class Edge:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                ids = [(name.encode(), request_id.encode()) for name in _ID_HEADERS]
-                message["headers"] = [*message.get("headers", ()), *ids]
+                ours = dict.fromkeys(_ID_HEADERS, request_id) | scope.get("rate_limit_headers", {})
+                added = [(name.encode(), value.encode()) for name, value in ours.items()]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         await self._pick(Headers(scope=scope), scope["path"])(scope, receive, send_with_id)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tokenport import DeadlineExceededError, InvalidRequestError, ModelNotFoundError, TokenportError, UnavailableError
 from tokenport._load import NO_ROOM
@@ -19,11 +19,14 @@ _OPENAI_TYPES = {429: "rate_limit_error"}
 class ApiError(Exception):
     """`param` is the field at fault, as the caller spelled it."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.headers = headers
 
 
 ErrorShape = Callable[[ApiError], object]
@@ -49,6 +52,10 @@ def falling_behind() -> ApiError:
     return ApiError(429, "overloaded", "The gateway has more streams than it can relay. Try again shortly.")
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "unavailable", "The gateway is shutting down. Try again shortly.")
+
+
 def wrong_backend_key(status: int) -> ApiError:
     return ApiError(status, "backend_key", "The model server refuses this gateway. Check its --backend-key.")
 
@@ -66,6 +73,10 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
             return ApiError(status, error.reason.lower(), str(error), image[1] if image else param(error.field) or None)
         case TokenportError(reason="OVERLOADED"):
             return ApiError(429, "overloaded", str(error))
+        case TokenportError(reason="RATE_LIMITED"):  # this and the next are about the gateway's own key
+            return ApiError(429, "rate_limit_exceeded", str(error))
+        case TokenportError(reason="MODEL_NOT_ALLOWED"):
+            return ApiError(403, "model_not_allowed", str(error), "model")
         case TokenportError(reason="READER_STALLED"):
             return ApiError(408, "reader_stalled", str(error))
         case TokenportError(reason="INVALID_KEY"):  # not a 401, since the caller's own key is good

@@ -64,7 +64,7 @@ class Garbage:
 class ErrorResponse(Response):
     def __init__(self, error: ApiError, shape: ErrorShape) -> None:
         body = msgspec.json.encode(shape(error))
-        super().__init__(body, error.status, _HEADERS.get(error.status), "application/json")
+        super().__init__(body, error.status, error.headers or _HEADERS.get(error.status), "application/json")
         note_error(error.code)
 
 

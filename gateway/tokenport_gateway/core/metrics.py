@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import psutil
 from prometheus_client import Metric
 
-from tokenport_telemetry.metrics import Durations, Labels, counter, footprint, gauge, histogram
+from tokenport_telemetry.metrics import Durations, KeyCounts, Labels, counter, footprint, gauge, histogram
 
 _NAME = "tokenport_gateway"
 
@@ -16,6 +16,7 @@ class Figures:
         self._errors: Counter[Labels] = Counter()
         self._durations: defaultdict[Labels, Durations] = defaultdict(Durations)
         self.first_tokens, self.gaps = Durations(), Durations()
+        self.keys = KeyCounts()
         self.open_requests = self.resumes = 0
 
     def count(self, route: str, status: int, error: str, seconds: float) -> None:
@@ -34,5 +35,6 @@ class Figures:
             histogram(f"{_NAME}_request_seconds", "The length of a request.", ("route",), self._durations),
             histogram(f"{_NAME}_first_token_seconds", "Until a stream's first token.", (), {(): self.first_tokens}),
             histogram(f"{_NAME}_inter_token_seconds", "Between a streamed choice's chunks.", (), {(): self.gaps}),
+            *self.keys.families(_NAME),
             *footprint(_NAME, (), {(): [psutil.Process()]}),
         ]

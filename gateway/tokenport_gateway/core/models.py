@@ -1,11 +1,11 @@
 """Looks a served model up by its name."""
 
-from tokenport._pool import Pool
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
+from tokenport_gateway.core.keyed_pool import KeyedPool
 
 
-async def find_model(pool: Pool, name: str | None) -> pb.Model:
+async def find_model(pool: KeyedPool, name: str | None) -> pb.Model:
     """Without a name, the default model."""
     models = await pool.models()
     for model in models:

@@ -34,7 +34,8 @@ def describe(routes: Sequence[Route]) -> JsonObject:
         paths[path] = {route.method.lower(): operation}
     info = {"title": "tokenport", "version": version("tokenport")}
     shared = {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": shared, "security": [{}, {"key": []}]}
+    access = {"servers": [{"url": "./"}], "security": [{}, {"key": []}]}  # relative, for a proxy's path prefix
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": shared, **access}
 
 
 def documentation(routes: Sequence[Route]) -> list[AsgiRoute]:
@@ -47,6 +48,6 @@ def documentation(routes: Sequence[Route]) -> list[AsgiRoute]:
     def page(_: Request) -> Response:
         from fastapi.openapi.docs import get_swagger_ui_html  # late: FastAPI takes memory, and nothing else needs it
 
-        return get_swagger_ui_html(openapi_url="/openapi.json", title="tokenport")
+        return get_swagger_ui_html(openapi_url="openapi.json", title="tokenport")
 
     return [AsgiRoute("/openapi.json", description), AsgiRoute("/docs", page)]

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from starlette.types import Send
 
-from tokenport._pool import Generation, Pool
+from tokenport._pool import Generation
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
+from tokenport_gateway.core.keyed_pool import KeyedPool
 from tokenport_gateway.core.watch import current_pace, note_error
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Relay:
         self._explain = explain
         self._quiet = False
 
-    async def run(self, pool: Pool, requests: Sequence[pb.GenerateRequest], ping_seconds: float) -> None:
+    async def run(self, pool: KeyedPool, requests: Sequence[pb.GenerateRequest], ping_seconds: float) -> None:
         """Raise a refusal while the status can still say so; after that, a failure is the stream's last event."""
         calls: dict[int, Generation] = {}
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,11 +10,22 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from tokenport import UnavailableError
+from tokenport._access.limiter import Limiter
 from tokenport._load import ByteBudget, Share, in_thread
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
-from tokenport_gateway.core.errors import ApiError, ErrorShape, explain, falling_behind, no_room, openai_error
+from tokenport_gateway.core.errors import (
+    ApiError,
+    ErrorShape,
+    explain,
+    falling_behind,
+    no_room,
+    openai_error,
+    shutting_down,
+)
 from tokenport_gateway.core.intake import ErrorResponse, Garbage, Refusal, read_body
+from tokenport_gateway.core.keyed_pool import KeyedPool
 from tokenport_gateway.core.lag import Lag
 from tokenport_gateway.core.pacing import json_response
 from tokenport_gateway.core.relay import Relay, Streamed
@@ -28,7 +39,7 @@ _MOST_BYTES_ON_THE_LOOP = 2**16  # so much takes a few milliseconds at worst
 class Context:
     """What a handler has besides the body."""
 
-    pool: Pool
+    pool: KeyedPool
     request_id: str
     path_params: Mapping[str, str]
     headers: Headers
@@ -80,36 +91,47 @@ class Endpoint:
     budget: ByteBudget
     garbage: Garbage
     lag: Lag
+    limiter: Limiter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            with self.budget.share() as share:
+            with self.budget.share() as share, closing(KeyedPool(self.pool, self.limiter, scope["key"])) as pool:
                 try:
                     if self.route.body and self.lag.overloaded:
                         raise falling_behind()
+                    if self.route.body:  # before the body, so that a key past its limit takes no memory from others
+                        scope["rate_limit_headers"] = await pool.admit()
                     raw = await read_body(Request(scope, receive), self.limits, share)
                 except ApiError as error:
                     refusal = Refusal(error, self.route.error_shape)
                 else:
-                    await _until_disconnect(self._answer(raw, share, scope, receive, send), receive)
+                    await _until_disconnect(self._answer(raw, share, pool, scope, receive, send), receive)
                     return self.garbage.note(share.size)
             await refusal(scope, receive, send)  # it may take long, so what was read has been let go
 
-    async def _answer(self, raw: bytes, share: Share, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(
+        self, raw: bytes, share: Share, pool: KeyedPool, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         body = Body() if self.route.body else Body(model=QueryParams(scope["query_string"]).get("model"))
-        request_id, headers = scope["request_id"], Headers(scope=scope)
-        context = Context(self.pool, request_id, scope["path_params"], headers, scope["tenant"], self.limits, share)
+        request_id, headers, tenant = scope["request_id"], Headers(scope=scope), scope["key"].digest.hex()
+        context = Context(pool, request_id, scope["path_params"], headers, tenant, self.limits, share)
         try:
             if kind := self.route.body:
                 body = await context.compute(lambda: parse(raw, kind, self.limits))
             reply = await self.route.handler(body, context)
             if isinstance(reply, Streamed):
-                relay = Relay(reply.encoder, send, lambda error: explain(error, body.param))
-                return await relay.run(self.pool, reply.requests, self.ping_seconds)
+                relay = Relay(reply.encoder, send, lambda error: self._explain(error, body))
+                return await relay.run(pool, reply.requests, self.ping_seconds)
             response = await json_response(reply)
         except Exception as error:
-            response = ErrorResponse(explain(error, body.param), self.route.error_shape)
+            response = ErrorResponse(self._explain(error, body), self.route.error_shape)
+        finally:
+            pool.close()  # now, or the caller's next request might find this one still counted
         await response(scope, receive, send)
+
+    def _explain(self, error: Exception, body: Body) -> ApiError:
+        is_own_doing = self.pool.draining and isinstance(error, UnavailableError)
+        return shutting_down() if is_own_doing else explain(error, body.param)
 
 
 async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenport._keys import ANYONE, NAME_METADATA
 from tokenport._pool import PoolOptions
 from tokenport_gateway.core.metrics import Figures
 from tokenport_telemetry.logs import json_logs
@@ -33,7 +34,11 @@ class Visit:
         self.status = _CALLER_LEFT
         self.finished = False
         self.error = ""
-        self.resumes = 0
+        self.resumes = self.prompt_tokens = self.completion_tokens = 0
+
+    @property
+    def key_name(self) -> str:
+        return self.scope.get("key", ANYONE).name
 
 
 _visit: ContextVar[Visit] = ContextVar("visit")
@@ -46,6 +51,11 @@ def current_pace() -> Pace:
 def note_error(code: str) -> None:
     if visit := _visit.get(None):
         visit.error = code
+
+
+def note_tokens(prompt: int, completion: int) -> None:
+    if visit := _visit.get(None):
+        visit.prompt_tokens, visit.completion_tokens = prompt, completion
 
 
 def watched(options: PoolOptions) -> PoolOptions:
@@ -65,7 +75,8 @@ def _hop_metadata() -> tuple[tuple[str, str], ...]:
     if not (visit := _visit.get(None)):
         return ()
     trace = visit.span.headers() if visit.span else {}
-    return ("x-request-id", visit.scope["request_id"]), *trace.items()
+    name = {NAME_METADATA: visit.key_name} if visit.key_name else {}
+    return ("x-request-id", visit.scope["request_id"]), *trace.items(), *name.items()
 
 
 class Watch:
@@ -107,6 +118,7 @@ class Watch:
         route = next((each.path for each in self._routes if each.path_regex.match(scope["path"])), "other")
         status = visit.status if visit.finished or visit.error else _CALLER_LEFT
         self.figures.count(route, status, visit.error, seconds)
+        self.figures.keys.count(visit.key_name, str(status), visit.prompt_tokens, visit.completion_tokens)
         if span:
             attributes = {
                 "http.request.method": scope["method"],
@@ -123,10 +135,12 @@ class Watch:
             fields = {
                 "request_id": scope["request_id"],
                 **({"trace_id": span.trace_id} if span else {}),
+                **({"key": visit.key_name} if visit.key_name else {}),
                 "route": route,
                 "status": status,
                 "error": visit.error or None,
                 "resumes": visit.resumes,
+                "usage": {"prompt_tokens": visit.prompt_tokens, "completion_tokens": visit.completion_tokens},
                 "timings": timings | {"total_ms": round(seconds * 1000, 1)},
             }
             log.info("%s %s %d", scope["method"], route, status, extra={"fields": fields})

@@ -8,8 +8,8 @@ from tokenport_gateway.core.routes import Context
 
 async def health(_: Body, context: Context) -> JsonObject:
     """Answer 200 while a model server is ready and the gateway is not stopping, and 503 otherwise."""
-    if not context.pool.ready:
-        if context.pool.key_refused:
+    if not (pool := context.pool.pool).ready:
+        if pool.key_refused:
             raise wrong_backend_key(503)
         raise UnavailableError("No model server is ready.")
     return {"status": "ok"}

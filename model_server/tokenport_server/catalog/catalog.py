@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -27,13 +27,20 @@ class Listing:
 
 class Catalog:
     def __init__(
-        self, loaders: Mapping[str, Loader], limits: Limits, preload: bool = False, loras: Loras | None = None
+        self,
+        loaders: Mapping[str, Loader],
+        limits: Limits,
+        preload: bool | Sequence[str] = False,
+        loras: Loras | None = None,
     ) -> None:
-        """The first model is the default. With `preload`, there is no service until `start` has loaded it."""
+        """The first model is the default. There is no service until `start` has loaded those that `preload` names.
+
+        True stands for the default model.
+        """
         self._names = list(loaders)
-        self._preloaded = self._names[0] if preload else None
+        self._preloaded = self._names[:1] if preload is True else list(preload or ())
         self._loras = loras or Loras()
-        self._models = Lifecycle(loaders, limits, self._preloaded, self._loras.forget)
+        self._models = Lifecycle(loaders, limits, bool(preload), self._loras.forget)
         self._created = int(time.time())
         self.serving_changed = self._models.serving_changed
 
@@ -42,14 +49,14 @@ class Catalog:
         return self._models.serving
 
     async def start(self) -> ServedModel | None:
-        """Returns the preloaded model, if there is to be one. Raises StartupError."""
-        if self._preloaded is None:
-            return None
-        async with self._models.starting(self._preloaded) as model:
-            for lora in list(self._loras.listed.values()):
-                with self._loras.hold(lora):
-                    await self._loras.attach(lora, model)
-            return model
+        """Returns the model, if there is only one and it is preloaded. Raises StartupError."""
+        for name in self._preloaded:
+            async with self._models.starting(name) as model:
+                for lora in [each for each in self._loras.listed.values() if each.parent == name]:
+                    with self._loras.hold(lora):
+                        await self._loras.attach(lora, model)
+        self._models.started()
+        return model if self._preloaded and len(self._names) == 1 else None
 
     async def drain(self) -> None:
         """Refuse new requests, and return once the open ones have ended."""

@@ -33,15 +33,13 @@ class Lifecycle:
     """Every name given to it must be one of the loaders'."""
 
     def __init__(
-        self, loaders: Mapping[str, Loader], limits: Limits, preloaded: str | None, on_end: Callable[[str], None]
+        self, loaders: Mapping[str, Loader], limits: Limits, starting: bool, on_end: Callable[[str], None]
     ) -> None:
-        """There is no service until `preloaded` has loaded. `on_end` is told of each engine that goes."""
+        """If it is `starting`, there is no service until `started`. `on_end` is told of each engine that goes."""
         self._entries = {name: _Entry(name, load) for name, load in loaders.items()}
         self._residency = Residency(loaders, limits)
         self._on_end = on_end
-        self._starting = preloaded is not None
-        if preloaded is not None:
-            self._residency.slots[preloaded].owed = True
+        self._starting = starting
         self._timer: asyncio.TimerHandle | None = None
         self._closed = self._draining = False
         self._drained = asyncio.Event()
@@ -50,7 +48,7 @@ class Lifecycle:
 
     @property
     def serving(self) -> bool:
-        return not self._draining and not all(slot.owed for slot in self._residency.slots.values())
+        return not (self._starting or self._draining or all(slot.owed for slot in self._residency.slots.values()))
 
     def state(self, name: str) -> State:
         return self._residency.slots[name].state
@@ -60,15 +58,17 @@ class Lifecycle:
 
     @asynccontextmanager
     async def starting(self, name: str) -> AsyncIterator[ServedModel]:
-        """Hold the preloaded model for the rest of the server's start. Raises StartupError."""
+        """Load and hold a model as a part of the server's start. Raises StartupError."""
         entry = self._entries[name]
         try:
             async with self._hold(entry) as model:
                 yield model
         except RequestError as error:
             raise entry.failure or StartupError(str(error)) from None
-        finally:
-            self._starting = False
+
+    def started(self) -> None:
+        self._starting = False
+        self._advance()
 
     def use(self, name: str) -> AbstractAsyncContextManager[ServedModel]:
         """Wait for a model, which then stays loaded until the block ends."""

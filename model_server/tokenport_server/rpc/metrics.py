@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from tokenport_server.backends.contract import ReportingBackend
 from tokenport_server.catalog.catalog import Listing
 from tokenport_server.engine.messages import Tier
-from tokenport_telemetry.metrics import Durations, Labels, counter, footprint, gauge, histogram
+from tokenport_telemetry.metrics import Durations, KeyCounts, Labels, counter, footprint, gauge, histogram
 
 _MODEL = ("model",)
 _OF_AN_ENGINE = (
@@ -35,6 +35,7 @@ class Figures:
 
     def __init__(self) -> None:
         self.requests: Counter[Labels] = Counter()
+        self.keys = KeyCounts()
         self.prompt_tokens: Counter[Labels] = Counter()
         self.cached_tokens: Counter[Labels] = Counter()
         self.generated_tokens: Counter[Labels] = Counter()
@@ -61,6 +62,7 @@ class Figures:
             counter("tokenport_prompt_tokens", "Tokens in answered prompts.", _MODEL, from_zero(self.prompt_tokens)),
             counter("tokenport_cached_prompt_tokens", "Those that were cached.", _MODEL, from_zero(self.cached_tokens)),
             counter("tokenport_generated_tokens", "Tokens of answers.", _MODEL, from_zero(self.generated_tokens)),
+            *self.keys.families("tokenport"),
             histogram("tokenport_request_seconds", "The length of a call.", ("model", "call"), self.durations),
             histogram("tokenport_first_token_seconds", "From a call to its first token.", _MODEL, self.first_tokens),
             histogram("tokenport_inter_token_seconds", "Between the pieces of a choice.", _MODEL, self.gaps),

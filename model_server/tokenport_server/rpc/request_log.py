@@ -42,6 +42,8 @@ class Record:
         self._render: Callable[[list[int]], str] | None = None
         self._grammar = ""
         self.status = "OK"
+        self.key_name = ""
+        self.tokens = 0, 0  # of the prompt and the answer, for a call that ends before its usage
         self.response: Message | None = None
 
     def mark(self, moment: str) -> None:
@@ -74,15 +76,17 @@ class Record:
         }
         if accepted or "seed" in request:
             parameters["seed"] = int((accepted or request).get("seed", 0))  # protobuf's JSON has it as text
+        used = {name: n for name, n in zip(("prompt_tokens", "completion_tokens"), self.tokens, strict=True) if n}
         line = {
             "time": self._came.isoformat(timespec="milliseconds"),
             "call": self._call,
             "request_id": accepted.get("request_id", self._request_id),
             **({"trace_id": self._trace_id} if self._trace_id else {}),
+            **({"key": self.key_name} if self.key_name else {}),
             "model": (accepted.get("model") or response.get("model") or asked_model)[:_LONGEST_NAME],
             "status": self.status,
             "parameters": parameters,
-            "usage": response.get("usage", {}),
+            "usage": response.get("usage") or used,
             "finish_reasons": [_finish(choice) for choice in choices],
             "timings": self._timings,
         }

@@ -8,12 +8,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tokenport._access.key_file import KeyFile
+from tokenport._access.limiter import Limiter
 from tokenport._keys import Keys
 from tokenport.v1 import inference_pb2, inference_pb2_grpc
 from tokenport_server.catalog.catalog import Catalog
 from tokenport_server.errors import Reason, StartupError
 from tokenport_server.limits import RequestLimits
-from tokenport_server.rpc.access import KeyCheck
+from tokenport_server.rpc.access import Callers, KeyCheck
 from tokenport_server.rpc.admission import Admission
 from tokenport_server.rpc.intake import Intake
 from tokenport_server.rpc.metrics import processes
@@ -43,9 +45,11 @@ class RpcServer:
         admin_key: str | None = None,
         request_log: RequestLog | None = None,
         limits: RequestLimits | None = None,
+        limiter: Limiter | None = None,
     ) -> None:
         self._catalog = catalog
         self._admin_key = admin_key
+        self._limiter = limiter or Limiter()
         self._limits = limits = limits or RequestLimits()
         self._watch, self._admission = Watch(request_log), Admission(limits.max_queue)
         self._service = partial(InferenceService, catalog, admin_key, self._watch, limits, self._admission)
@@ -59,20 +63,21 @@ class RpcServer:
         api_keys: Sequence[str] = (),
         tls: grpc.ServerCredentials | None = None,
         *,
+        key_file: KeyFile | None = None,
+        behind_gateways: bool = True,
         for_gateway: bool = False,
     ) -> int:
         """Listen on HOST:PORT, and return the port, which the system picks if it is 0.
 
         The key of a port `for_gateway` lasts one run. It is no part of a tenant, whose cached prefixes may last longer.
         """
-        keys = Keys([*api_keys, self._admin_key or ""] if api_keys else ())
+        keys = Keys(api_keys, key_file, self._admin_key)
         largest = ("grpc.max_receive_message_length", min(self._limits.max_rpc_size, 2**31 - 1))
         options = (_OWN_PORT, largest, *_ANY_PINGS, *_ANY_BURST, *_SMALL_WINDOWS)
         checks = [KeyCheck(keys, partial(self._watch.count_refusal, Reason.INVALID_KEY))] if keys else []
         server = grpc.aio.server(options=options, interceptors=[*checks, self._intake])
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(
-            self._service(Keys(()) if for_gateway else keys), server
-        )
+        callers = Callers(Keys(()) if for_gateway else keys, self._limiter, behind_gateways)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self._service(callers), server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         return await self._listen(server, address, tls)
 
@@ -88,6 +93,8 @@ class RpcServer:
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
         self._reporter.cancel()
+        self._limiting.cancel()
+        await asyncio.wait([self._limiting])
         await self._watch.close()
 
     async def _listen(self, server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> int:
@@ -100,6 +107,7 @@ class RpcServer:
             await self._health.set(_LIVENESS, health_pb2.HealthCheckResponse.SERVING)
             await self._report_health()
             self._reporter = asyncio.create_task(self._follow_health())
+            self._limiting = asyncio.create_task(self._limiter.run())
         self._servers.append(server)
         await server.start()
         return port

@@ -1,17 +1,16 @@
 """The calls of InferenceService."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, nullcontext
 from functools import partial
 from typing import Any
 
-from tokenport._keys import Keys
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.catalog.catalog import Catalog
 from tokenport_server.limits import RequestLimits
 from tokenport_server.rpc import encoding, requests, responses
-from tokenport_server.rpc.access import check_admin, tenant_of
+from tokenport_server.rpc.access import Callers, check_admin
 from tokenport_server.rpc.admission import Admission, Place
 from tokenport_server.rpc.feeds import Feeds
 from tokenport_server.rpc.images import ImageReader, Images, Parts, image_parts
@@ -34,14 +33,14 @@ class InferenceService:
         watch: Watch,
         limits: RequestLimits,
         admission: Admission,
-        keys: Keys,
+        callers: Callers,
     ) -> None:
         self._catalog = catalog
         self._admin_key = admin_key
         self._watch = watch
         self._limits = limits
         self._admission = admission
-        self._keys = keys
+        self._callers = callers
         self._images = ImageReader(limits)
         self._feeds = Feeds()
 
@@ -93,7 +92,8 @@ class InferenceService:
 
     @reports_errors
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(responses.listed, self._catalog.listings()))
+        listings = self._callers.key_of(context).among(self._catalog.listings())
+        return pb.ListModelsResponse(models=map(responses.listed, listings))
 
     @reports_errors
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
@@ -117,7 +117,7 @@ class InferenceService:
         async with self._using(name, request, context) as (model, call, place, images), writer as write:
             job = await compute(request, lambda: prepared(model, requests.read_generate(request, place.tenant, images)))
             job = await tried(model, job)
-            call.request_id = job.request.id
+            call.request_id, call.prompt_tokens = job.request.id, len(job.tokens.prompt)
             if call.record:
                 write = call.record.follow(write, model.tokenizer.decode, job.tokens.grammar)
             # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
@@ -135,14 +135,16 @@ class InferenceService:
         self, name: str, request: Any, context: Context
     ) -> AsyncIterator[tuple[ServedModel, Call, Place, Images]]:
         """Hold a place in the queue and the model that a request names, read its images, and watch the call."""
-        tenant = tenant_of(self._keys, context, getattr(request, "tenant", ""))
         resumed = isinstance(request, pb.GenerateRequest) and request.HasField("resume")
-        with self._watch.call(name, request, context) as call, self._admission.place(tenant, resumed) as place:
+        async with AsyncExitStack() as held:
+            call = held.enter_context(self._watch.call(name, request, context))
+            tenant = await held.enter_async_context(self._callers.admit(request, context, call))
+            place = held.enter_context(self._admission.place(tenant, resumed))
             parts = await compute(request, lambda: self._look_over(request))
-            async with self._catalog.use(request.model) as model:
-                call.model = model.name
-                salt = tenant + getattr(request, "cache_salt", "").encode()
-                yield model, call, place, await self._images.read(parts, model, salt) if parts else {}
+            model = await held.enter_async_context(self._catalog.use(request.model))
+            call.model = model.name
+            salt = tenant + getattr(request, "cache_salt", "").encode()
+            yield model, call, place, await self._images.read(parts, model, salt) if parts else {}
 
     def _look_over(self, request: Any) -> Parts:
         check_sizes(request, self._limits)

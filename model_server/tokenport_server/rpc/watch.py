@@ -32,7 +32,15 @@ class Call:
         self.request_id = request_id
         self.record = record
         self.model = ""
+        self.key_name = ""  # of a key that this server has checked
+        self.logged_name = ""  # that, or the one that a gateway has checked and counts
         self.usage = Usage(0)
+        self.prompt_tokens = self._made_tokens = 0  # for a call that ends before its usage
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """Of the prompt, and of the answer so far."""
+        return self.usage.prompt_tokens or self.prompt_tokens, self.usage.completion_tokens or self._made_tokens
 
     def note(self, events: list[AnswerEvent]) -> None:
         figures, model = self._figures, (self.model,)
@@ -43,6 +51,7 @@ class Call:
                 if event.token_ids:
                     self._pace.tick(event.index)
                     figures.generated_tokens[model] += len(event.token_ids)
+                    self._made_tokens += len(event.token_ids)
             elif isinstance(event, Usage):
                 self.usage = event
 
@@ -77,6 +86,7 @@ class Watch:
             if span:
                 span.end(f"{_SERVICE}/{name}", _attributes(call, status), failed=status in _OUR_FAULTS)
             if self._request_log and record:
+                record.key_name, record.tokens = call.logged_name, call.tokens
                 self._request_log.finish(record, status)
 
     def count_refusal(self, reason: Reason) -> None:
@@ -90,6 +100,7 @@ class Watch:
     def _count(self, name: str, call: Call, status: str) -> None:
         figures = self.figures
         figures.requests[call.model, name, status] += 1
+        figures.keys.count(call.key_name, status, *call.tokens)
         figures.durations[call.model, name].add(perf_counter() - call.start)
         if call.usage.prompt_tokens:
             figures.prompt_tokens[call.model,] += call.usage.prompt_tokens

@@ -14,6 +14,7 @@ from tokenport._pool.feed import Feed, FeedReader
 from tokenport._pool.members import Replica
 from tokenport._pool.routing import conversation_key
 from tokenport._pool.waiting import typed
+from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 
 _PAUSE_SECONDS = 0.1
@@ -29,6 +30,7 @@ class Progress:
         self._echoed = False
         self._tokens: defaultdict[int, array[int]] = defaultdict(lambda: array("i"))
         self._finished: set[int] = set()
+        self._usage: pb.Usage | None = None
 
     def note(self, event: pb.GenerateStreamResponse) -> None:
         if event.HasField("delta"):
@@ -38,6 +40,13 @@ class Progress:
                 self._finished.add(delta.index)
         elif event.HasField("echo"):
             self._echoed = True
+        elif event.HasField("usage"):
+            self._usage = event.usage
+
+    def tokens(self) -> tuple[int, int]:
+        if self._usage:
+            return self._usage.prompt_tokens, self._usage.completion_tokens
+        return len(self._accepted.prompt_token_ids), sum(map(len, self._tokens.values()))
 
     def request(self) -> pb.GenerateRequest:
         """The request that goes on from here."""
@@ -97,6 +106,22 @@ class Generation:
                 self.cancel()
             return event
         return None
+
+    async def whole(self) -> pb.GenerateResponse:
+        """The fold of all its events."""
+        whole = WholeAnswer()
+        try:
+            await whole.write(pb.GenerateStreamResponse(accepted=self.accepted))
+            while event := await self.read():
+                await whole.write(event)
+        finally:
+            self.cancel()
+        return whole.response()
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """Of the prompt, and of the answer so far."""
+        return self._progress.tokens()
 
     def cancel(self) -> None:
         self._over = True

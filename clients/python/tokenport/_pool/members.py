@@ -56,7 +56,7 @@ class Members:
     def __init__(self, names: Sequence[str], options: PoolOptions, waiting: Waiting) -> None:
         self._by_name: dict[str, list[Replica] | None] = dict.fromkeys(names)  # None until it has been looked up
         self._open: set[Replica] = set()  # with those that have left, but still have calls
-        self._options = options
+        self._options, self._credentials = options, options.credentials
         self._waiting = waiting
         self.closed = self.abandoned = False
 
@@ -88,6 +88,24 @@ class Members:
         for replica in list(self._open):
             await self._hang_up(replica)
 
+    def redial(self, credentials: grpc.ChannelCredentials) -> None:
+        self._credentials = credentials
+        for name, replicas in self._by_name.items():
+            for replica in replicas or ():
+                self._waiting.spawn(self._succeed(replica, name))
+
+    async def _succeed(self, old: Replica, name: str) -> None:
+        """The old connection serves for as long as only it works: the replica may get its new files later."""
+        new, credentials = self._join(old.address, name), self._credentials
+        while old.ready and not new.ready and credentials is self._credentials:
+            await self._waiting.sleep(_REWATCH_SECONDS)
+        leaving, replicas = new, self._by_name[name] or []
+        if old in replicas and credentials is self._credentials:
+            leaving, self._by_name[name] = old, [new if each is old else each for each in replicas]
+        while leaving.calls:
+            await self._waiting.sleep(_LOOK_UP_SECONDS)
+        await self._hang_up(leaving)
+
     async def ask_for_models(self, replicas: Sequence[Replica]) -> list[Replica | TokenportError]:
         """Ask all at once. Each comes back with its `models` fresh, or as its error."""
         request, settings = pb.ListModelsRequest(), {"timeout": _LIST_TIMEOUT, "metadata": self._options.metadata()}
@@ -108,12 +126,13 @@ class Members:
         """A channel looks its name up only when it has no connection, so it would never find a new replica."""
         leaving: list[Replica] = []
         while not self.closed:
+            found = [name] if self._options.mesh else await self._waiting.aside(lambda: self._resolve(name))
             before = self._by_name[name] or []
             if self._options.mesh:  # a proxy of connections holds this one to a replica that may no longer serve
-                addresses, staying = [name], {each.address: each for each in before if each.ready or not each.checked}
+                staying = {each.address: each for each in before if each.ready or not each.checked}
             else:
                 staying = {each.address: each for each in before}
-                addresses = await self._waiting.aside(lambda: self._resolve(name)) or list(staying)
+            addresses = found or list(staying)
             if self.closed:
                 return
             self._by_name[name] = now = [staying.get(address) or self._join(address, name) for address in addresses]
@@ -134,7 +153,7 @@ class Members:
 
     def _join(self, address: str, name: str) -> Replica:
         authority = [("grpc.default_authority", name)] if address != name else []  # what its certificate must say
-        channel = self._waiting.dial(address, self._options.credentials, [*CHANNEL_OPTIONS, *authority])
+        channel = self._waiting.dial(address, self._credentials, [*CHANNEL_OPTIONS, *authority])
         self._open.add(replica := Replica(address, channel))
         self._waiting.spawn(self._watch(replica))
         return replica
@@ -151,14 +170,23 @@ class Members:
             with suppress(grpc.RpcError, TokenportError):
                 while update := await self._waiting.read(call):
                     if serves := update.status == health_pb2.HealthCheckResponse.SERVING:
-                        (outcome,) = await self.ask_for_models([replica])  # unlike health, this needs the key
-                        replica.refuses_key = isinstance(outcome, TokenportError) and outcome.reason == "INVALID_KEY"
-                    replica.ready, replica.checked = serves and not replica.refuses_key, True
+                        await self._try_key(replica)
+                    replica.ready, replica.checked = serves and not replica.closed, True
                     if not serves:
                         break
             call.cancel()  # an open watch would hold up a server that stops
             replica.ready, replica.refuses_key, replica.checked = False, False, True
             await self._waiting.sleep(_REWATCH_SECONDS)
+
+    async def _try_key(self, replica: Replica) -> None:
+        """Unlike health, listing models needs the key. Either side's key file may change, so no refusal is final."""
+        while not replica.closed:
+            (outcome,) = await self.ask_for_models([replica])
+            replica.refuses_key = isinstance(outcome, TokenportError) and outcome.reason == "INVALID_KEY"
+            if not replica.refuses_key:
+                return
+            replica.ready, replica.checked = False, True
+            await self._waiting.sleep(_LOOK_UP_SECONDS)
 
     async def _relist(self) -> None:
         await self._waiting.sleep(_RELIST_SECONDS)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
+import grpc
+
 from tokenport._errors import TokenportError
 from tokenport._pool.dispatch import Dispatcher, nobody
 from tokenport._pool.generation import Generation
 from tokenport._pool.members import Replica
 from tokenport._pool.options import PoolOptions
 from tokenport._pool.waiting import OnLoop, Waiting, closed
-from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 
 
@@ -49,6 +50,14 @@ class Pool:
         """Refuse new calls. The open ones go on, and may still resume."""
         self._draining = True
 
+    def use_credentials(self, credentials: grpc.ChannelCredentials) -> None:
+        """Connect anew. Open calls end on the connections that they began on."""
+        self._members.redial(credentials)
+
+    @property
+    def draining(self) -> bool:
+        return self._draining
+
     @property
     def ready(self) -> bool:
         return not self._draining and any(replica.ready for replica in self._members.replicas)
@@ -70,14 +79,7 @@ class Pool:
 
     async def generate(self, request: pb.GenerateRequest, seconds: float | None = None) -> pb.GenerateResponse:
         """The fold of a stream, so that a lost replica does not take the work so far with it."""
-        generation, whole = await self.stream(request, seconds), WholeAnswer()
-        try:
-            await whole.write(pb.GenerateStreamResponse(accepted=generation.accepted))
-            while event := await generation.read():
-                await whole.write(event)
-        finally:
-            generation.cancel()
-        return whole.response()
+        return await (await self.stream(request, seconds)).whole()
 
     async def call(self, method: str, request: Any, seconds: float | None = None) -> Any:
         """A unary call that names a model and changes nothing, such as Embed."""

@@ -1,0 +1,1 @@
+"""What both tiers do about keys: read their file, follow its changes, and hold each key to its limits."""

@@ -1,0 +1,1 @@
+from tests.guard.conftest import module_stack, stack  # noqa: F401
