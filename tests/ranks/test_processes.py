@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from tests.adapters.making import answer, gap, lora, new_engine, save_adapter
+from tests.decoder.cases import case_model
+from tests.decoder.test_families import assert_fused
 from tests.models.quantized.packing import save_gptq
 from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.runners.test_real_models import SMOLLM, folder_of
@@ -20,6 +22,13 @@ def _difference(folder, **options):
     texts = [random_tokens(90), random_tokens(60, seed=1)]
     one, two = (served_logprobs(start(folder, tensor_parallel=ranks, **options), texts) for ranks in (1, 2))
     return (one - two).abs().mean().item()
+
+
+@pytest.mark.slow
+def test_two_ranks_share_a_mixtures_experts(tmp_path):
+    model = case_model("glm4_moe")
+    model.save_pretrained(tmp_path)
+    assert_fused(start(tmp_path, tensor_parallel=2), model)
 
 
 @pytest.mark.slow

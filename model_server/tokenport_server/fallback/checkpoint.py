@@ -45,6 +45,7 @@ class Checkpoint:
     _path = "The model"
     _attn_implementation: str | None = None
     _device_map: str | None = None
+    _has_odd_experts = False
 
     def __init__(
         self,
@@ -73,6 +74,7 @@ class Checkpoint:
         except Exception as error:
             raise StartupError(f"The config.json in {path} cannot be used: {one_line(error)}") from error
         self.parameters = self.outline.num_parameters()
+        self._has_odd_experts = _has_odd_experts(self.outline)
         if random_weights and self.quantization and self.quantization.bitsandbytes:
             raise StartupError("--random-weights goes with --quantize q8, q4 or fp8 only.")
         if attn_implementation:
@@ -99,7 +101,9 @@ class Checkpoint:
     def source(self, device: torch.device, dtype: torch.dtype) -> Source:
         """The text model's tensors, for the fused decoder. Those that no file has are made on `device`."""
         if self._random_weights:
-            return random_source(self.outline.state_dict(), device, dtype)
+            tied = self.outline.all_tied_weights_keys  # a published checkpoint has such a tensor once
+            shapes = {name: each for name, each in self.outline.state_dict().items() if name not in tied}
+            return random_source(shapes, device, dtype)
         with self._reading():
             return saved_source(Path(self._path), self.quantization)
 
@@ -194,6 +198,7 @@ class Checkpoint:
             "dtype": dtype,
             "trust_remote_code": self._trust_remote_code,
             "attn_implementation": self._attn_implementation or ("eager" if self._caps_scores else None),
+            **({"experts_implementation": "eager"} if self._has_odd_experts else {}),
         }
 
     @property
@@ -265,3 +270,9 @@ class Checkpoint:
             damaged = isinstance(error, SafetensorError | FileNotFoundError)
             advice = " A file is missing or cut short: download the model again." if damaged else ""
             raise StartupError(f"The weights in {self._path} cannot be loaded: {one_line(error)}{advice}") from error
+
+
+def _has_odd_experts(outline: PreTrainedModel) -> bool:
+    """transformers multiplies experts with torch's grouped_mm, which takes only rows that are multiples of 16 bytes."""
+    stacks = (weight for name, weight in outline.named_parameters() if ".experts." in name and weight.ndim == 3)
+    return any(size % 8 for stack in stacks for size in stack.shape[1:])
