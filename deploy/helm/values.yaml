@@ -39,6 +39,8 @@ gateway:
     type: ClusterIP
     port: 8000
     annotations: {}
+  # A Secret whose keys.txt is a key file, with names and limits. Its changes need no restart.
+  keyFileSecret: ""
   tlsSecret: "" # for HTTPS: a Secret with tls.crt and tls.key
   args: [] # more flags for `tokenport gateway`
   env: []

@@ -11,7 +11,12 @@ EVERYTHING = {
     "mutualTlsSecret": "inner-tls",
     "secrets": {"hubToken": "hf_x", "apiKeys": ["one", "two"], "backendKey": "inner"},
     "podMonitor": {"enabled": True},
-    "gateway": {"tlsSecret": "outer-tls", "args": ["--workers=2"], "podAnnotations": {"a": "b"}},
+    "gateway": {
+        "tlsSecret": "outer-tls",
+        "keyFileSecret": "teams",
+        "args": ["--workers=2"],
+        "podAnnotations": {"a": "b"},
+    },
     "modelServer": {
         "gpus": 2,
         "replicas": 30,
@@ -84,13 +89,13 @@ def test_each_tier_is_selected_guarded_and_scaled_by_itself(plain, full, tier):
         assert pod["terminationGracePeriodSeconds"] > flags["grace_period"] + 5
         mounts = release.container(tier)["volumeMounts"]
         assert {mount["name"] for mount in mounts} == {volume["name"] for volume in pod["volumes"]}
-        files = [value for value in flags.values() if str(value).startswith("/tls")]
+        files = [value for value in flags.values() if str(value).startswith(("/tls", "/keys"))]
         assert {file.rpartition("/")[0] for file in files} <= {mount["mountPath"] for mount in mounts}
 
 
 def test_gateways_dial_the_headless_service_or_with_a_mesh_the_other(plain, full):
     for release, service, cluster_ip in ((plain, "model-server-headless", "None"), (full, "model-server", None)):
-        port = release.flags("model-server")["port"]
+        port = release.flags("model-server")["grpc_port"]
         assert release.flags("gateway")["backends"] == [f"r-tokenport-{service}.ns.svc:{port}"]
         assert release.flags("gateway")["mesh"] == (release is full)
         assert release.spec("Service", service).get("clusterIP") == cluster_ip
@@ -110,6 +115,7 @@ def test_each_secret_reaches_only_the_tier_that_needs_it(plain, full):
     assert (full.flags("model-server")["api_key"], full.env("model-server")["HF_TOKEN"]) == (("inner",), "hf_x")
     assert "HF_TOKEN" not in full.env("gateway")
     assert not plain.flags("gateway")["api_key"]
+    assert [each.flags("gateway")["api_key_file"] for each in (plain, full)] == [None, "/keys/keys.txt"]
 
 
 def test_callers_keys_guard_the_model_servers_too(plain):
@@ -125,6 +131,7 @@ def test_callers_keys_guard_the_model_servers_too(plain):
     ("values", "complaint"),
     [
         *(({"secrets": {"apiKeys": keys}}, "a key that is empty") for keys in ("", [" "], ["one", None])),
+        ({"gateway": {"keyFileSecret": "teams"}}, "Set secrets.backendKey"),
         ({"gateway": {"args": ["--api-key-file=/keys"]}}, "Set secrets.backendKey"),
     ],
 )

@@ -85,7 +85,7 @@ lifecycle:
 {{- else if .Values.mutualTlsSecret }}
 {{- else if $keys }}
 {{- printf "backend %s/%s %s" .Release.Namespace .Release.Name $keys | sha256sum }}
-{{- else if and (not .Values.secrets.existing) (regexMatch "--api-key|TOKENPORT_API_KEY" (toJson .Values.gateway)) }}
+{{- else if and (not .Values.secrets.existing) (or .Values.gateway.keyFileSecret (regexMatch "--api-key|TOKENPORT_API_KEY" (toJson .Values.gateway))) }}
 {{- if not (regexMatch "--api-key|TOKENPORT_API_KEY|--tls-client-ca" (toJson .Values.modelServer)) }}
 {{- fail "The gateway has keys, but the model servers would take anyone. Set secrets.backendKey." }}
 {{- end }}

@@ -44,6 +44,9 @@ spec:
             - --tls-cert=/tls/http/tls.crt
             - --tls-key=/tls/http/tls.key
             {{- end }}
+            {{- if $tier.keyFileSecret }}
+            - --api-key-file=/keys/keys.txt
+            {{- end }}
             {{- range $tier.args }}
             - {{ quote . }}
             {{- end }}
@@ -76,10 +79,16 @@ spec:
             {{- if $tier.tlsSecret }}
             - { name: http-tls, mountPath: /tls/http, readOnly: true }
             {{- end }}
+            {{- if $tier.keyFileSecret }}
+            - { name: keys, mountPath: /keys, readOnly: true }
+            {{- end }}
       volumes:
         - { name: tmp, emptyDir: {} }
         {{- with .Values.mutualTlsSecret }}
         - { name: grpc-tls, secret: { secretName: {{ quote . }} } }
+        {{- end }}
+        {{- with $tier.keyFileSecret }}
+        - { name: keys, secret: { secretName: {{ quote . }} } }
         {{- end }}
         {{- with $tier.tlsSecret }}
         - { name: http-tls, secret: { secretName: {{ quote . }} } }

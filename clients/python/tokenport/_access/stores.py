@@ -68,7 +68,7 @@ class RedisStore:
 
         commands = self._redis.pipeline()
         for name, count in own.items():
-            commands.hset(_hash(name), self._me, count)  # type: ignore[arg-type]
+            commands.hset(_hash(name), self._me, count)
             commands.expire(_hash(name), _KEPT_SECONDS)
             commands.hgetall(_hash(name))
         for name, process in expired:
