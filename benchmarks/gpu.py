@@ -2,9 +2,9 @@
 
     python benchmarks/gpu.py
 
-The default models have the shapes of Llama-3.1-8B and Qwen3-30B-A3B, and need 80 GB on the GPU. The tests come first.
-Each part has a process and a time limit of its own, so that a part which fails or hangs costs only its own figures, and
-each result is written as it comes. The exit status is 1 unless every part ran and every aim is met.
+The default models have the shapes of Llama-3.1-8B, Qwen3-30B-A3B and Qwen3.5-9B, and need 80 GB on the GPU. The tests
+come first. Each part has a process and a time limit of its own, so that a part which fails or hangs costs only its own
+figures, and each result is written as it comes. The exit status is 1 unless every part ran and every aim is met.
 """
 
 import argparse
@@ -141,7 +141,7 @@ def _apart(part: Callable[[], Figures], seconds: float) -> Figures | None:
             return None
 
 
-def table(figures: Figures, dense: Setup, mixture: Setup) -> tuple[str, bool]:
+def table(figures: Figures, dense: Setup, *others: Setup) -> tuple[str, bool]:
     """Markdown, and whether every aim is met. The repeatable kernels' aim is what would make them the default."""
     one, many = dense.workloads
     aims = [
@@ -149,7 +149,7 @@ def table(figures: Figures, dense: Setup, mixture: Setup) -> tuple[str, bool]:
         ("bfloat16", many, "limit", 0.75),
         ("fp8", many, "bfloat16", 1.4),
         ("q4", one, "bfloat16", 2.0),
-        *(("mixture bfloat16", work, "mixture limit", 0.6) for work in mixture.workloads),
+        *((f"{each.prefix}bfloat16", work, f"{each.prefix}limit", 0.6) for each in others for work in each.workloads),
         *(("repeatable", work, "bfloat16", 0.9) for work in (one, many)),
         *((name, work, "bfloat16", 0.95) for name in ("gRPC", "gateway") for work in (one, many)),
         *(("bfloat16", work, "generate", 1.0) for work in (one, many)),
@@ -171,6 +171,7 @@ def main() -> None:
     add = parser.add_argument
     add("--model", default=str(_ROOT / "benchmarks/configs/llama-3.1-8b"), help="a folder with a config.json")
     add("--mixture", default=str(_ROOT / "benchmarks/configs/qwen3-30b-a3b"), help="the same, with experts")
+    add("--hybrid", default=str(_ROOT / "benchmarks/configs/qwen3.5-9b"), help="the same, with delta nets")
     add("--results", type=Path, metavar="FILE", help="rewritten after each part, with all that is known so far")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="a CPU only rehearses: its figures mean nothing")
     add("--shrink", type=engine.positive, default=1, help="divide the streams and their tokens by this")
@@ -181,12 +182,14 @@ def main() -> None:
         sys.exit("torch sees no CUDA GPU.")
     setup = Setup(options.model, options.device, options.shrink)
     mixture = Setup(options.mixture, options.device, options.shrink, streams=64, prefix="mixture ")
+    hybrid = Setup(options.hybrid, options.device, options.shrink, streams=64, prefix="hybrid ")
     one, many = setup.workloads
     parts: dict[str, Callable[[], Figures]] = {
         "tests": _tests,
-        "limit": partial(_limits, setup, mixture),
+        "limit": partial(_limits, setup, mixture, hybrid),
         "bfloat16": partial(_engine, setup, None, [one, many]),
         "mixture": partial(_engine, mixture, None, mixture.workloads),
+        "hybrid": partial(_engine, hybrid, None, hybrid.workloads),
         "fp8": partial(_engine, setup, "fp8", [many]),
         "q4": partial(_engine, setup, "q4", [one]),
         "repeatable": partial(_engine, setup, None, [one, many], repeatable=True),
@@ -209,8 +212,9 @@ def main() -> None:
         if found is None:
             failed.append(name)
         if options.results:
-            options.results.write_text("\n\n".join([*log, table(figures, setup, mixture)[0]]) + "\n", encoding="utf-8")
-    text, met = table(figures, setup, mixture)
+            so_far, _ = table(figures, setup, mixture, hybrid)
+            options.results.write_text("\n\n".join([*log, so_far]) + "\n", encoding="utf-8")
+    text, met = table(figures, setup, mixture, hybrid)
     print(text)
     sys.exit(f"These parts failed: {', '.join(failed)}." if failed else not met)
 

@@ -33,13 +33,15 @@ class Shape:
     kv: int  # values kept for each token
     experts: int = 0  # weights of all routed experts, which are not in `body`
     chosen: float = 0.0  # the share of them that one token meets
+    state: int = 0  # float32 values of a sequence's delta nets
 
 
 def read_shape(path: str) -> Shape:
     config = AutoConfig.from_pretrained(path)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    delta_nets = [module for name, module in model.named_modules() if name.endswith(".linear_attn")]
+    heads, layers = config.num_attention_heads, config.num_hidden_layers - len(delta_nets)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     tables = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Embedding))
     experts = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name)
@@ -51,6 +53,7 @@ def read_shape(path: str) -> Shape:
         kv=2 * layers * getattr(config, "num_key_value_heads", heads) * head_size,
         experts=experts,
         chosen=config.num_experts_per_tok / config.num_local_experts if experts else 0.0,
+        state=sum(each.head_k_dim * each.value_dim for each in delta_nets),
     )
 
 
@@ -69,6 +72,7 @@ def least_seconds(shape: Shape, work: Workload, rates: Rates) -> float:
     def step(rows: int, context: int, pairs: float) -> float:
         reached = 1 - (1 - shape.chosen) ** (work.streams * rows)  # the share of experts, if rows choose them evenly
         read = 2 * (shape.body + reached * shape.experts + shape.head + work.streams * context * shape.kv)
+        read += 2 * 4 * work.streams * shape.state  # it is written too
         flops = (
             2
             * work.streams

@@ -71,7 +71,9 @@ class TestGraphedDecoder(DecoderChecks):
         return SHRINKING
 
 
-@pytest.mark.parametrize(("name", "rounding"), [("llama", None), ("gemma4_text", None), ("gpt_oss", "table")])
+@pytest.mark.parametrize(
+    ("name", "rounding"), [("llama", None), ("gemma4_text", None), ("qwen3_next", None), ("gpt_oss", "table")]
+)
 def test_repeatable_kernels_give_the_same_bits_in_any_batch(kernels, name, rounding):
     model = case_model(name, dtype=torch.bfloat16)
     held = rounded(model, ROUNDINGS[rounding], "cuda") if rounding else described(model, device="cuda")

@@ -27,15 +27,16 @@ _OF_ONE_DTYPE = {aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.i
 _OF_INT64 = {aten.index_copy_, aten.index_fill_, aten.gather, aten.scatter_}
 
 # The dtypes of the kernels' pointers, by name. Any other is in the model's dtype.
-_INT32 = "positions slots tiles table_starts blocks merges members chosen choices orders"
+_INT32 = "positions slots tiles table_starts blocks merges members chosen choices orders starts sequences reads writes"
 _FLOAT32 = "logits rotations squares sinks partials log_sums choice_bias expert_scales weights low stream_scale"
+_RECURRENT = "ba histories states channel_bias log_rates step_bias"
 _SAMPLING = "top floor coldness min_p uniform goal sums totals"
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 _POINTERS = {
     **dict.fromkeys(_INT32.split(), frozenset({torch.int32})),
-    **dict.fromkeys(f"{_FLOAT32} {_SAMPLING}".split(), frozenset({torch.float32})),
+    **dict.fromkeys(f"{_FLOAT32} {_RECURRENT} {_SAMPLING}".split(), frozenset({torch.float32})),
     **dict.fromkeys(("places", "tokens"), frozenset({torch.int64})),
-    **dict.fromkeys(("scales", "offsets", "gain", "post_weight", "query_weight", "key_weight"), _FLOATS),
+    **dict.fromkeys(("scales", "offsets", "gain", "gates", "post_weight", "query_weight", "key_weight"), _FLOATS),
     "keys": {torch.int32, torch.int64},
 }
 _MAY_ALSO_BE = {
@@ -45,7 +46,13 @@ _MAY_ALSO_BE = {
     "product": {torch.float32},
     "source": {torch.float32},  # in the trial of Triton's compiler
 }
-_STRIDED = {"_store": "source", "_attend": "queries"}
+_STRIDED = {
+    "_store": "source",
+    "_attend": "queries",
+    "_convolve": "histories",
+    "_delta_rule": "states",
+    "_gate": "gates",
+}
 
 
 def _nothing(*_, **__):

@@ -107,8 +107,9 @@ def test_every_case_is_served_with_no_fault(gpu, started, name):
     ],
     ids=lambda options: "-".join(map(str, *options.items())),
 )
-def test_each_option_is_served_with_no_fault(gpu, started, options):
-    assert_serves_a_crowd(gpu, started("glm4_moe", {"tie_word_embeddings": True}, **options))
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_next"])
+def test_each_option_is_served_with_no_fault(gpu, started, name, options):
+    assert_serves_a_crowd(gpu, started(name, {"tie_word_embeddings": True}, **options))
 
 
 @pytest.mark.slow

@@ -86,7 +86,10 @@ class Reader:
         if span.order_of and span.order_of not in self.orders:
             self.orders[span.order_of] = getattr(self._source[f"{span.order_of}.weight"].read(slice(1)), "order", None)
         rows = _index(span, self.orders)
-        return self._source[name].read(rows) if isinstance(rows, slice) else self._source[name].read(ALL)[rows]
+        if isinstance(rows, slice):
+            return self._source[name].read(rows)
+        whole = self._source[name].read(ALL)
+        return whole[rows.to((whole if isinstance(whole, Tensor) else whole.codes).device)]
 
     def _columns(self, weight: Tensor | Quantized, span: Span) -> Tensor | Quantized:
         if span.size == weight.shape[1]:

@@ -79,7 +79,7 @@ def apply_gate(x: Tensor, gates: Tensor, norm: Norm | None = None) -> Tensor:
 def _convolve(
     x: tl.tensor,
     weights: tl.tensor,
-    bias: tl.tensor,
+    channel_bias: tl.tensor,
     histories: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
@@ -98,8 +98,8 @@ def _convolve(
     place, write = row - tl.load(starts + sequence), tl.load(writes + row).to(tl.int64)
     history = histories + tl.load(reads + sequence).to(tl.int64) * SLOT + channel
     total = tl.zeros([BLOCK], tl.float32)
-    if bias is not None:
-        total = tl.load(bias + channel, live, 0.0)
+    if channel_bias is not None:
+        total = tl.load(channel_bias + channel, live, 0.0)
     for tap in tl.static_range(WIDTH):
         if place + tap < WIDTH - 1:
             value = tl.load(history + (place + tap) * CHANNELS, live, 0.0)
