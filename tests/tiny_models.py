@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB = 320
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -49,21 +49,25 @@ MODELS = {
 def tiny_model(name, *, dtype=torch.float32, seed=0, **overrides):
     """`name` is a key of MODELS or any `model_type`, and `overrides` are fields of its config."""
     model_type, fields = MODELS.get(name, (name, {}))
-    config = AutoConfig.for_model(model_type, **_SIZES | fields | overrides)
+    config = AutoConfig.for_model(model_type, **SIZES | fields | overrides)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
-        # As transformers makes them, biases are 0, norms are 1 and attention is flat: a fault would not show.
-        for key, weight in model.named_parameters():
-            if key.endswith("linear_attn.A_log"):  # or a delta net would forget its state at every token
-                weight -= 5
-            if weight.ndim == 1:
-                weight += 0.3 * torch.randn(weight.shape)
-            else:
-                weight.copy_(1.2 * weight.shape[-1] ** -0.5 * torch.randn(weight.shape))
+        shake(model)
     return model.eval().requires_grad_(False)
+
+
+def shake(model):
+    """As transformers makes them, biases are 0, norms are 1 and attention is flat: a fault would not show."""
+    for key, weight in model.named_parameters():
+        if key.endswith("linear_attn.A_log"):  # or a delta net would forget its state at every token
+            weight -= 5
+        if weight.ndim == 1:
+            weight += 0.3 * torch.randn(weight.shape)
+        else:
+            weight.copy_(1.2 * weight.shape[-1] ** -0.5 * torch.randn(weight.shape))
 
 
 def save_tiny_model(folder, name, **settings):

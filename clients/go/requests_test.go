@@ -17,6 +17,18 @@ type forecast struct {
 	} `json:"wind"`
 }
 
+func TestImagesGoBeforeATurnsText(t *testing.T) {
+	plain := ToolResult("c1", "Taken.")
+	shown := WithImages(plain, []byte("one"), []byte("two"))
+	parts := shown.GetContent()
+	if len(parts) != 3 || string(parts[1].GetImage().GetData()) != "two" || parts[2].GetText() != "Taken." {
+		t.Errorf("got %v", shown)
+	}
+	if shown.GetToolCallId() != "c1" || len(plain.GetContent()) != 1 {
+		t.Errorf("made %v of %v", shown, plain)
+	}
+}
+
 func TestARealServerHoldsAnswersAndToolCallsToAGoType(t *testing.T) {
 	address := os.Getenv("TEST_SERVER")
 	if address == "" {

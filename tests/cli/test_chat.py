@@ -72,6 +72,20 @@ def texts(request):
 
 
 @needs_pty
+def test_an_image_goes_with_the_next_message_and_stays_in_the_chat(backend, tmp_path):
+    (file := tmp_path / "my photo.png").write_bytes(b"pixels")
+    with terminal([*CHAT, "--server", backend.address]) as screen:
+        enter(screen, f"/image {tmp_path}/absent.png\r")
+        screen.expect("Cannot read")
+        for line in (f"/image '{file}'", "What?", "Why?"):
+            enter(screen, line + "\r")
+        leave(screen)
+    first, _, last = backend.requests[-1].chat.messages
+    assert (first.content[0].image, first.content[1].text) == (pb.Image(data=b"pixels", name=file.name), "What?")
+    assert [part.text for part in last.content] == ["Why?"]
+
+
+@needs_pty
 def test_a_conversation_at_a_terminal(backend):
     with terminal([*CHAT, "--server", backend.address, "--system", "Be brief."]) as screen:
         backend.script = [pb.Choice(reasoning="Hm."), pb.Choice(text="The Nile"), HANG]

@@ -80,7 +80,8 @@ _FIELDS = {
 }
 
 # A name, its `model_type`, and its config.
-CASES = {kind: (kind, _FIELDS.get(kind, {})) for kind in FAMILIES} | {
+# Qwen3-VL's text model is never saved alone, so tests/images runs it.
+CASES = {kind: (kind, _FIELDS.get(kind, {})) for kind in FAMILIES if kind != "qwen3_vl_text"} | {
     "gemma4_experts": (
         "gemma4_text",
         {

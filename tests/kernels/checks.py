@@ -1,5 +1,7 @@
 """What any set of kernels must do. A subclass supplies the fixtures `kernels`, `device` and `dtype`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.kernels.batches import pack, scattered_tables, slots_of
 from tests.kernels.recurrent_checks import RecurrentChecks
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels import device_batch, reference
+from tokenport_server.kernels.batch import ImageRows
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Activation, Heads, Matrix, Norm, Router, Routes, Stack, Stream, Terms
 from tokenport_server.kernels.packed import Packed
@@ -132,6 +135,19 @@ class TritonChecks(KernelChecks):
         batch = DeviceBatch.of(pack([(0, 4), (249, 250), (0, 1), (129, 130)], [tables[0], *tables]), device)
         arguments = (randn(7, 4, 16), *randn(2, blocks, BLOCK_SIZE, 2, 16), batch, 0.25, 150, 0.0, 3 * randn(4).float())
         assert_close(kernels.attend(*arguments), reference.attend(*arguments))
+
+    @pytest.mark.parametrize("window", [0, 40])
+    def test_an_images_rows_see_each_other_across_tiles(self, kernels, device, randn, window):
+        tables, blocks = scattered_tables([150, 9])
+        packed = pack([(3, 150), (8, 9)], tables)
+        last_seen = np.where((packed.positions >= 100) & (packed.positions < 140), 139, packed.positions)
+        batch = DeviceBatch.of(replace(packed, images=ImageRows(np.zeros(0), np.zeros(0), last_seen)), device)
+        arguments = (randn(148, 2, 16), *randn(2, blocks, BLOCK_SIZE, 1, 16), batch, 0.25, window)
+        both_ways = [
+            each.attend(*arguments, last_seen=torch.tensor(last_seen).to(device)) for each in (kernels, reference)
+        ]
+        assert_close(*both_ways)
+        assert not torch.allclose(both_ways[1][97], reference.attend(*arguments)[97], atol=0.01)
 
     def test_norm_and_activation_match_the_reference(self, kernels, randn):
         norm, bare = Norm(randn(72), 0.1, 72), Norm(None, 0.2, 72)

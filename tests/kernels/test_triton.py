@@ -110,6 +110,7 @@ def launch_attention():
     attend(runs, 80, torch.float16, window=4096, softcap=50.0)
     attend(runs, 128)
     attend(runs, 256, window=1024)
+    attend(runs, 256, window=1024, last_seen=torch.empty(3, dtype=torch.int32))
     attend(runs, 512, kv_heads=2)
 
 

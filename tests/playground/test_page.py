@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.gateway.scripted import CITY, CRASH, HANG, HELLO, LENGTH, MODEL, STOP, THINKS_AND_CALLS, Failure
+from tests.images.pictures import drawn, saved
 from tests.playground.acting import alert, ask, send
 from tokenport.v1 import inference_pb2 as pb
 
@@ -21,6 +22,25 @@ def says(text):
 
 def turns(request):
     return [(turn.role, "".join(part.text for part in turn.content)) for turn in request.chat.messages]
+
+
+def test_an_attached_image_is_shown_and_sent_and_comes_back_if_it_is_refused(page, backend):
+    files = [{"name": f"{seed}.png", "mimeType": "image/png", "buffer": saved(drawn(seed=seed))} for seed in (0, 1)]
+    with page.expect_file_chooser() as chooser:
+        page.get_by_label("Attach an image").click()
+    chooser.value.set_files(files)
+    page.get_by_label("Remove 0.png").click()
+    backend.script = [Failure()]
+    send(page, "What is it?")
+    assert "The script says no." in alert(page)
+    page.get_by_label("Remove 1.png").wait_for()
+
+    backend.script = HELLO
+    ask(page, "What is it?")
+    image, text = backend.requests[-1].chat.messages[0].content
+    assert (image.image.data, text.text) == (files[1]["buffer"], "What is it?")
+    assert page.locator(".user img").evaluate("image => image.naturalWidth") == 90
+    assert not page.locator("#attached img").count()
 
 
 @pytest.mark.parametrize("by_keyboard", [False, True])

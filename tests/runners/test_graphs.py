@@ -17,7 +17,7 @@ from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
 SIZES = [32, 16, 8, 4, 2, 1]
 
 
-def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, _softcap, _sinks, kind):
+def attend_from_tensors(queries, key_cache, value_cache, batch, scale, window, _softcap, _sinks, kind, _last_seen):
     """Like Triton's kernel, and unlike torch's, this reads nothing of the batch but its tensors."""
     out = torch.empty_like(queries)
     for first, rows, position, sequence in torch.cat([batch.decode_tiles[:, :4], batch.prefill_tiles]).tolist():
@@ -55,9 +55,13 @@ class Captures:
         return lambda: (self.replayed.append((number, SIZES[index])), step())
 
 
-def graphed(model):
+def capturable_kernels():
     swapped = {name: from_tensors(getattr(reference, name)) for name in ("convolve", "delta_rule")}
-    kernels, captures = SimpleNamespace(**vars(reference) | swapped | {"attend": attend_from_tensors}), Captures()
+    return SimpleNamespace(**vars(reference) | swapped | {"attend": attend_from_tensors})
+
+
+def graphed(model):
+    kernels, captures = capturable_kernels(), Captures()
     decoder = GraphedDecoder(DeviceDecoder(*described(model), kernels), lambda: captures)
     decoder.allocate(batches_of(SHRINKING, decoder=decoder)[2])
     return decoder, captures

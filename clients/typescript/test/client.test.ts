@@ -222,6 +222,16 @@ describe("arguments", () => {
     assert.equal(input.case === "chat" && input.value.messages[0]?.toolCalls[0]?.id, "c1");
   });
 
+  test("a turn may hold images, as bytes or as addresses", async (t) => {
+    const { client, requests } = await serve(t, [WHOLE]);
+    const content = ["See", { image: Buffer.from([1, 2]) }, { image: new URL("https://images.example/a.png") }];
+    await client.chat([{ role: "user", content }]);
+    const { input } = requests[0]!;
+    const parts = input.case === "chat" ? input.value.messages[0]!.content.map(({ part }) => part) : [];
+    const sources = parts.map((part) => String(part.case === "image" ? part.value.source.value?.at(1) : part.value));
+    assert.deepEqual(sources, ["See", "2", "t"]);
+  });
+
   test("what cannot be sent is refused by name", async (t) => {
     const { client, requests } = await serve(t, [WHOLE]);
     const bad: [unknown, ChatOptions, string][] = [

@@ -21,7 +21,7 @@ from tokenport_server.files.locating import Need, is_gguf, locate, read_settings
 from tokenport_server.files.peft_adapter import adapter_weights_file, has_tokenizer, is_adapter, locate_base
 from tokenport_server.files.recipe import read_recipe
 from tokenport_server.files.templates import locate_templates, read_templates
-from tokenport_server.images.layouts import Layout, holds_tower, read_layout
+from tokenport_server.images.layouts import Layout, read_layout, tower_tensors
 from tokenport_server.options import EngineOptions, ModelOptions
 from tokenport_server.text.generation_config import end_ids, read_generation_config
 from tokenport_server.text.gguf_tokenizer import load_gguf_tokenizer
@@ -109,7 +109,7 @@ async def _load_generator(
 
 def layout_under(adapter: Path | None, layout: Layout | None) -> Layout | None:
     """The tower runs without adapters, so one that was trained on it too takes no images."""
-    return None if layout and adapter and holds_tower([adapter_weights_file(adapter)]) else layout
+    return None if layout and adapter and tower_tensors([adapter_weights_file(adapter)]) else layout
 
 
 def _choose_backend(

@@ -136,6 +136,8 @@ class CpuDecoder:
         for name, (table, scale) in program.tables.items():
             values = look_up(program.arena, table, batch.tokens)
             np.multiply(values, np.float32(scale), out=self._buffers[name][:rows, : values.shape[1]])
+        if images := batch.images:
+            self._buffers["stream"][images.rows, : images.embeddings.shape[2]] = images.embeddings[0]
         if wanted > len(self._buffers["logits"]):
             self._make_buffer("logits", wanted, program.buffers["logits"].width)
         steps, _arrays = self._steps(batch, longest)  # the steps hold the arrays' addresses
@@ -165,6 +167,9 @@ class CpuDecoder:
             step[name] = array.ctypes.data
         step["longest"], step["sequence_count"] = longest, len(batch.lengths)
         step["low_ranks"] = self._low_ranks.ctypes.data
+        step["rope_positions"] = step["last_seen"] = step["positions"]
+        if batch.images or batch.rope_positions is not None:
+            arrays += _point_at_images(step, batch)
         steps[1] = step
         steps["rows"] = len(batch.tokens), len(batch.logit_rows)
         if spans := [(span.start, span.stop, slot) for span, slot in runs_of(batch)]:
@@ -174,6 +179,22 @@ class CpuDecoder:
                 arrays.append(np.array(runs, np.int32))
                 step["runs"], step["run_count"] = arrays[-1].ctypes.data, len(runs)
         return steps, arrays
+
+
+def _point_at_images(step: np.void, batch: PackedBatch) -> list[NDArray[Any]]:
+    """Returns the arrays whose addresses the step now holds."""
+    arrays: dict[str, NDArray[Any]] = {}
+    if batch.rope_positions is not None:
+        arrays["rope_positions"], step["rope_stride"] = batch.rope_positions, len(batch.tokens)
+    if images := batch.images:
+        arrays["features"], arrays["image_places"] = images.embeddings[1:], np.full_like(batch.tokens, -1)
+        arrays["image_places"][images.rows] = range(len(images.rows))
+        step["feature_layers"], step["image_rows"] = arrays["features"].shape[:2]
+        arrays["last_seen"] = batch.positions if images.last_seen is None else images.last_seen
+    for name, array in arrays.items():
+        arrays[name] = np.ascontiguousarray(array)
+        step[name] = arrays[name].ctypes.data
+    return list(arrays.values())
 
 
 def _has_blocks(capacity: Capacity, batch: PackedBatch) -> bool:

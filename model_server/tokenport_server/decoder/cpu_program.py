@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -117,13 +118,13 @@ class _Builder:
             self._layer_inputs(decoder.layer_inputs)
         # What follows the last operation that mixes tokens is read by the head alone.
         mixing = max((index + 1 for index, half in enumerate(halves) if isinstance(half.operation, Mixer)), default=0)
-        for half in halves[:mixing]:
-            self._half(half, stream, stream, stream)
+        for index in range(mixing):
+            self._stream_half(halves, index)
         self._logit_rows_only = True
         for name in program.tables:
             self._emit(rows.keep_logit_rows, buffer=self._buffer(name), width=program.buffers[name].width)
-        for half in halves[mixing:]:
-            self._half(half, stream, stream, stream)
+        for index in range(mixing, len(halves)):
+            self._stream_half(halves, index)
         head = embedding if decoder.head == decoder.embedding else self._pack(decoder.head)
         fields = {"scale": decoder.logit_scale, "softcap": decoder.logit_softcap}
         self._product(decoder.head, self._normed(decoder.final_norm, stream), "logits", head, **fields)
@@ -134,7 +135,8 @@ class _Builder:
     def _angles(self, rope: Rope) -> None:
         turns, frequencies = len(rope.frequencies), self._arena.add(np.array(rope.frequencies, np.float32))
         target = self._ropes[rope] = self._buffer(f"angles {len(self._ropes)}", 2 * turns)
-        self._emit(heads.find_angles, target=target, frequencies=frequencies, turns=turns, scale=rope.scale)
+        axes = self._arena.add(np.array(rope.axes, np.int32)) if rope.axes else 0
+        self._emit(heads.find_angles, target=target, frequencies=frequencies, axes=axes, turns=turns, scale=rope.scale)
 
     def _layer_inputs(self, inputs: LayerInputs) -> None:
         self._program.tables["layer_inputs"] = self._pack(inputs.table), inputs.table_scale
@@ -142,6 +144,14 @@ class _Builder:
         source = self._product(inputs.projection, self._buffer("stream"), "wide", scale=inputs.projection_scale)
         sizes = {"pieces": inputs.table.inputs // width, "width": width}
         self._add_norm(target, source, inputs.norm, base=target, total_scale=inputs.scale, **sizes)
+
+    def _stream_half(self, halves: list[Half], index: int) -> None:
+        """One of all layers' halves, and what follows if it ends its layer."""
+        stream = self._buffer("stream")
+        self._half(halves[index], stream, stream, stream)
+        if self._decoder.adds_image_features and index + 1 in (ends := [*accumulate(map(len, self._decoder.layers))]):
+            fields = {"layer": ends.index(index + 1), "logit_rows_only": self._logit_rows_only}
+            self._emit(rows.add_image_features, target=stream, width=self._hidden, **fields)
 
     def _half(self, half: Half, stream: int, base: int, target: int) -> None:
         """target = base + the half's update of `stream`, times its stream scale."""
@@ -176,7 +186,7 @@ class _Builder:
         program.caches[operation.cache] = operation.window, operation.kv_heads, padded
         program.scratch_bytes = max(program.scratch_bytes, attention.scratch_bytes(group, padded))
         program.state_floats = max(program.state_floats, operation.heads * (padded + attention.STATE_EXTRA))
-        copied = ("kv_heads", "head_dim", "borrows", "window", "growth_period", "scale", "clip", "softcap")
+        copied = ("kv_heads", "head_dim", "borrows", "window", "both_ways", "growth_period", "scale", "clip", "softcap")
         fields = {name: getattr(operation, name) for name in (*copied, "query_growth")}
         fields |= {name: self._norm(getattr(operation, name)) for name in ("query_norm", "key_norm", "value_norm")}
         fields |= {

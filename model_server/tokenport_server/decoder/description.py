@@ -104,6 +104,7 @@ class Rope(Node, frozen=True):
 
     frequencies: tuple[float, ...]
     scale: float = 1.0  # multiplies the cosines and sines
+    axes: tuple[int, ...] = ()  # where a token has three positions, the one that each frequency takes
 
 
 class Activation(Node, frozen=True):
@@ -127,6 +128,7 @@ class Attention(Node, frozen=True):
     cache: int  # the number of the layer whose keys and values it reads
     borrows: bool = False  # that is an earlier layer, with the same window and sizes
     window: int = 0  # how many tokens a token sees, itself included; 0 is all
+    both_ways: bool = False  # a token of an image sees the rest of that image too
     rope: Rope | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -270,6 +272,7 @@ class Decoder(Node, frozen=True):
     logit_scale: float = 1.0
     logit_softcap: float = 0.0  # applied after the scale, as `Attention.softcap` is
     layer_inputs: LayerInputs | None = None
+    adds_image_features: bool = False  # to an image's rows after each of the first layers, as many as its tower makes
 
     @property
     def hidden(self) -> int:

@@ -1,5 +1,9 @@
 """The fused decoder on a torch device."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,8 +15,8 @@ from tokenport_server.decoder.device_operations import DeviceHalf, Reduce, Step
 from tokenport_server.decoder.device_weights import AdapterSlots, Weights, as_floats
 from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.engine.blocks import Kind
-from tokenport_server.kernels.batch import PackedBatch
-from tokenport_server.kernels.device_batch import DeviceBatch
+from tokenport_server.kernels.batch import ImageRows, PackedBatch
+from tokenport_server.kernels.device_batch import DeviceBatch, upload
 from tokenport_server.kernels.operands import Stream, Weight
 from tokenport_server.kernels.select import Kernels
 
@@ -28,7 +32,7 @@ class DeviceDecoder:
         self._head, self._final_norm = weights.product(decoder.head), weights.norm(decoder.final_norm)
         self._embedding = weights.product(decoder.embedding).matrix.weight
         self._layer_inputs = _LayerInputs(decoder.layer_inputs, weights) if decoder.layer_inputs else None
-        self._halves = [DeviceHalf(half, weights) for layer in decoder.layers for half in layer]
+        self._layers = [[DeviceHalf(half, weights) for half in layer] for layer in decoder.layers]
         self._adapters = AdapterSlots(weights.products, self.device, self._dtype)
         storing = (each for each in find(Attention, decoder) if not each.borrows)
         cached = {each.cache: CachedLayer(each.window, each.kv_heads, each.head_dim, self._dtype) for each in storing}
@@ -69,12 +73,32 @@ class DeviceDecoder:
         by_adapter = None if batch.host.adapters is None else self.kernels.group(batch.adapters, self._adapters.count)
         step = Step(self.kernels, self._reduce, batch, self._cache, self._rotations, by_adapter)
         stream = Stream(_look_up(self._embedding, batch.tokens, self._dtype), scale=self._decoder.embedding_scale)
+        features: Sequence[Tensor] = ()
+        if images := batch.host.images:
+            rows = upload(images.rows.astype(np.int64), self.device)
+            embeddings, *features = upload(images.embeddings, self.device).to(self._dtype)
+            stream = Stream(self.kernels.add_norm(stream, None)[1].index_copy_(0, rows, embeddings))
+            self._place_images(step, images)
         if self._layer_inputs:
             stream = Stream(self.kernels.add_norm(stream, None)[1])
             step.layer_inputs = self._layer_inputs(stream.delta, step)
-        for half in self._halves:
-            stream = half(stream, step)
+        for index, halves in enumerate(self._layers):
+            for half in halves:
+                stream = half(stream, step)
+            if index < len(features):
+                stream = Stream(self.kernels.add_norm(stream, None)[1].index_add_(0, rows, features[index]))
         return self._logits(stream, batch.logit_rows)
+
+    def _place_images(self, step: Step, images: ImageRows) -> None:
+        if images.last_seen is not None:
+            step.last_seen = upload(images.last_seen, self.device)
+        if (positions := step.batch.host.rope_positions) is not None:  # each row gets rotations of its own
+            step.rotations = {
+                rope: table.gather(0, upload(positions[list(2 * rope.axes)].T.astype(np.int64, "C"), self.device))
+                for rope, table in self._rotations.items()
+            }
+            own = torch.arange(positions.shape[1], dtype=torch.int32, device=self.device)
+            step.batch = replace(step.batch, positions=own)
 
     def _logits(self, stream: Stream, rows: Tensor) -> Tensor:
         delta, residual = stream.delta, stream.residual

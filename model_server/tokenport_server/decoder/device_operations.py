@@ -43,6 +43,7 @@ class Step:
     rotations: Mapping[Rope, Tensor]
     by_adapter: Any  # the rows, as `Kernels.group` gives them; None if no row has an adapter
     layer_inputs: Tensor | None = None  # [rows, layers, width]
+    last_seen: Tensor | None = None  # as in `ImageRows`
 
     def adapts(self, *products: Product) -> bool:
         return self.by_adapter is not None and any(product.terms for product in products)
@@ -108,9 +109,9 @@ class _Attention:
         key_cache, value_cache, kind = step.cache.layers[attention.cache]
         cache, rotations = (key_cache, value_cache), step.rotations[attention.rope] if attention.rope else None
         queries = kernels.rope_store(qkv, self._heads, squares, rotations, *cache, step.batch, kind)
-        mixed = kernels.attend(
-            queries, *cache, step.batch, attention.scale, attention.window, attention.softcap, self._sinks, kind
-        ).flatten(1)
+        options = attention.scale, attention.window, attention.softcap, self._sinks
+        last_seen = step.last_seen if attention.both_ways else None
+        mixed = kernels.attend(queries, key_cache, value_cache, step.batch, *options, kind, last_seen).flatten(1)
         return step.multiply(mixed if gates is None else kernels.apply_gate(mixed, gates), self._out), summed
 
 

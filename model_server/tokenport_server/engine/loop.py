@@ -14,6 +14,7 @@ from tokenport_server.engine.scheduler import Limits, Scheduler
 from tokenport_server.engine.step import DraftingRunner, OverlappingRunner, Runner
 from tokenport_server.engine.stepping import LockStep, Overlapped
 from tokenport_server.engine.tiers import LowerTiers
+from tokenport_server.errors import IMAGE_REFUSED
 
 
 class Engine:
@@ -98,6 +99,8 @@ class Engine:
             for token in made:
                 constraint.accept(token)
         self._jobs.begin(request_id, request, constraints)
+        if request.images and not self.images and (job := self._jobs.open.get(request_id)):
+            self._jobs.fail(job, f"{IMAGE_REFUSED}: the engine has no vision tower.")
 
     def _follow_images(self, images: ImageQueue) -> None:
         scheduler = self.scheduler

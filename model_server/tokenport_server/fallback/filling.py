@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from tokenport_server.fallback.quantized.embedding import QuantizedEmbedding
 from tokenport_server.fallback.quantized.linear import QuantizedLinear
@@ -16,7 +16,17 @@ from tokenport_server.weights.source import ALL, Source
 def empty_model(**settings: Any) -> PreTrainedModel:
     """With its buffers, such as the rope's, and with no weights. `settings` are those of `from_config`."""
     with init_empty_weights(include_buffers=False):
+        if settings["config"].model_type == "qwen3_vl_text":
+            return _qwen3_vl_text(**settings).eval()
         return AutoModelForCausalLM.from_config(**settings).eval()
+
+
+def _qwen3_vl_text(config: Any, **settings: Any) -> PreTrainedModel:
+    """transformers puts a head on this text model only together with a tower, so it borrows Qwen3's."""
+    sizes = {"vocab_size": config.vocab_size, "hidden_size": config.hidden_size, "num_hidden_layers": 0}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **sizes), **settings)
+    model.model = AutoModel.from_config(config, **settings)
+    return model
 
 
 def fill(model: PreTrainedModel, source: Source, device: torch.device, dtype: torch.dtype, *, packed: bool) -> None:

@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 Settings = dict[str, Any]
 # The modules between the pixels and the text model, in any family.
 TOWER = re.compile(r"(model\.)?(vision_model|vision_tower|visual|connector|multi_modal_projector|embed_vision)\b")
+_QUANTIZED = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv|absmax|SCB)$")
 
 
 class Grid(NamedTuple):
@@ -233,19 +234,22 @@ def read_layout(folder: Path) -> Layout | None:
     try:
         processor = read_settings(folder / "processor_config.json")
         settings = processor.get("image_processor") or read_settings(folder / "preprocessor_config.json")
-        if settings and holds_tower(folder / name for name in stored_weights(folder)):
+        tower = tower_tensors(folder / name for name in stored_weights(folder))
+        if any(map(_QUANTIZED.search, tower)):
+            _log.warning("This model takes no images, since its vision tower was saved quantized.")
+        elif settings and tower:
             return LAYOUTS[config["model_type"]](config, processor, settings)
     except (KeyError, TypeError, StartupError, OSError, SafetensorError) as error:
         _log.warning("This model takes no images, since its processor's settings cannot be used: %s", one_line(error))
     return None
 
 
-def holds_tower(files: Iterable[Path]) -> bool:
-    """Of a model's weights or an adapter's. A pickle, which only torch can look into, is taken to hold one."""
+def tower_tensors(files: Iterable[Path]) -> list[str]:
+    """Their names, in a model's files or an adapter's. A pickle, which only torch can read, is taken to have some."""
     names: list[str] = []
     for file in files:
         if file.suffix != ".safetensors":
-            return True
+            return [file.name]
         with safe_open(file, "np") as saved:
             names += (name.removeprefix("base_model.model.") for name in saved.keys())  # noqa: SIM118
-    return any(TOWER.match(name) for name in names)
+    return list(filter(TOWER.match, names))

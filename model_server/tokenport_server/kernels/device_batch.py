@@ -36,7 +36,7 @@ class DeviceBatch:
     """
 
     tokens: torch.Tensor  # [rows]
-    positions: torch.Tensor  # [rows]
+    positions: torch.Tensor  # [rows] the first of the rope's
     adapters: torch.Tensor  # [rows] each one's slot
     logit_rows: torch.Tensor
     prefill_tiles: torch.Tensor  # [tiles, 4] those of several rows
@@ -142,7 +142,7 @@ def _parts(packed: PackedBatch) -> list[NDArray[Any]]:
     adapters = packed.adapters
     by_row = np.zeros_like(packed.tokens) if adapters is None else adapters.repeat(np.diff(packed.row_starts))
     tables = [*packed.slots, *packed.table_starts, packed.blocks]
-    per_row = [packed.tokens, packed.positions, by_row]
+    per_row = [packed.tokens, packed.positions if packed.rope_positions is None else packed.rope_positions[0], by_row]
     return [*per_row, packed.logit_rows, tiles[~single], *_split(tiles[single]), *_runs(packed), *tables]
 
 

@@ -193,12 +193,13 @@ def attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     kind: int = 0,
+    last_seen: Tensor | None = None,
 ) -> Tensor:
     kv_heads, head_dim = key_cache.shape[2:]
-    if (window, kind) not in batch.plans:
-        batch.plans[window, kind] = _plan(batch, window, kind)
+    if (plan := (window, kind, last_seen is not None)) not in batch.plans:
+        batch.plans[plan] = _plan(batch, *plan)
     out = queries.new_empty(queries.shape)
-    for call in batch.plans[window, kind]:
+    for call in batch.plans[plan]:
         tiles, rows = call.query_positions.shape
         keys, values = (
             _read(cache, call.slots, queries.dtype).view(tiles, -1, kv_heads, head_dim).transpose(1, 2)
@@ -207,7 +208,8 @@ def attend(
         # The heads that share a key become more rows of it, so that no key is repeated.
         shared = queries.index_select(0, call.rows).to(keys.dtype).reshape(tiles, rows, kv_heads, -1, head_dim)
         positions = call.query_positions.repeat_interleave(shared.shape[3], dim=1)[:, None, :, None]
-        visible = call.key_positions <= positions
+        last = call.query_positions if last_seen is None else last_seen[call.rows].view(tiles, rows)
+        visible = call.key_positions <= last.repeat_interleave(shared.shape[3], dim=1)[:, None, :, None]
         if window:
             visible &= call.key_positions > positions - window
         by_row = None if sinks is None else sinks.view(kv_heads, -1).repeat(1, rows)[..., None]
@@ -290,25 +292,34 @@ class _Call:
     key_positions: Tensor  # [tiles, 1, 1, keys]
 
 
-def _plan(batch: DeviceBatch, window: int, kind: int) -> list[_Call]:
+def _plan(batch: DeviceBatch, window: int, kind: int, both_ways: bool) -> list[_Call]:
     tiles = tiles_of(batch.host)
     rows, positions = tiles[:, 1], tiles[:, 2]
     first_keys = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
-    spans = positions + rows - first_keys
+    last_keys = positions + rows - 1
+    if both_ways and (images := batch.host.images) and images.last_seen is not None:
+        last_keys = images.last_seen[tiles[:, 0] + rows - 1]
+    spans = last_keys + 1 - first_keys
     calls, waiting = [], np.lexsort((-spans, rows))
     while len(waiting):
         height, width = rows[waiting[0]], spans[waiting[0]]
         alike = (rows[waiting] == height) & (spans[waiting] + _FREE_PADDING >= width * 3 // 4)
         taken, waiting = np.split(waiting, [min(alike.sum(), max(_CALL_PAIRS // (height * width), 1))])
-        calls.append(_call(batch, kind, tiles[taken], first_keys[taken, None] + np.arange(width)))
+        calls.append(_call(batch, kind, tiles[taken], first_keys[taken, None] + np.arange(width), last_keys[taken]))
     return calls
 
 
-def _call(batch: DeviceBatch, kind: int, tiles: NDArray[np.int64], key_positions: NDArray[np.int64]) -> _Call:
+def _call(
+    batch: DeviceBatch,
+    kind: int,
+    tiles: NDArray[np.int64],
+    key_positions: NDArray[np.int64],
+    last_keys: NDArray[np.int64],
+) -> _Call:
     first_row, rows, position, sequence = tiles.T[:, :, None]
     blocks, table_starts = batch.host.blocks, batch.host.table_starts
     # Padding rereads the tile's last key: a mask would not stop the NaN that an unused slot may hold.
-    read = np.minimum(key_positions, position + rows - 1)
+    read = np.minimum(key_positions, last_keys[:, None])
     slots = blocks[table_starts[kind, sequence] + read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE
     steps = np.arange(rows[0, 0])
     arrays = ((first_row + steps).ravel(), slots.ravel(), position + steps, key_positions[:, None, None])

@@ -110,10 +110,12 @@ class Kernels(Protocol):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         kind: int = 0,
+        last_seen: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of [rows, heads, head_dim] over the caches, which already hold those rows.
 
         A row sees the last `window` tokens, itself included; 0 is all. `sinks` is float32 [heads].
+        With `last_seen`, which is that of the batch's images, a row also sees the later tokens up to there.
         """
 
     def convolve(self, x: Tensor, convolution: Convolution, histories: Tensor, batch: DeviceBatch) -> Tensor:

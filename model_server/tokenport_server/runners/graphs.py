@@ -87,7 +87,7 @@ class GraphedDecoder:
         bucket = bisect_left(self._sizes, rows)
         splits = rows <= DRAFTED_ROWS and not self._has_states  # a row's state is made from that of the row before
         decodes = rows == len(batch.logit_rows) and (rows == len(batch.lengths) or splits)
-        if bucket >= len(replays) or not decodes:
+        if bucket >= len(replays) or not decodes or batch.images:
             return self._decoder.forward(batch)
         refill(self._inputs, _pad(_row_by_row(batch), self._sizes[bucket], self._spare_blocks))
         replays[bucket]()
@@ -153,6 +153,7 @@ def _pad(batch: PackedBatch, size: int, spare_blocks: Ints) -> PackedBatch:
         logit_rows=np.arange(size, dtype=np.int32),
         adapters=None if batch.adapters is None else filled(batch.adapters, 0),
         feed=batch.feed,
+        rope_positions=None if batch.rope_positions is None else filled(batch.rope_positions, 0),
         state_reads=None if batch.state_reads is None else filled(batch.state_reads, 0),
         state_writes=None if batch.state_writes is None else filled(batch.state_writes, 0),
     )

@@ -29,11 +29,18 @@ def logit_bytes(vocab_size: int) -> int:
 
 
 def plan_capacity(
-    options: EngineOptions, context: int, layout: CacheLayout, free_bytes: int, *, gpu: bool, sequence_bytes: int = 0
+    options: EngineOptions,
+    context: int,
+    layout: CacheLayout,
+    free_bytes: int,
+    *,
+    gpu: bool,
+    sequence_bytes: int = 0,
+    spare_rows: int = 0,
 ) -> Capacity:
     """`free_bytes` is what the weights have left, and `gpu` says that it is a card's own memory.
 
-    `sequence_bytes` is what a running sequence holds outside the cache.
+    `sequence_bytes` is what a running sequence holds outside the cache. `spare_rows` is as in `Limits`.
     """
     rows = options.step_tokens or (256 if not gpu else 8192 if free_bytes >= 16 * _GIB else 2048)
     # Where there are no keys and values, the sequences may take the cache's share too.
@@ -44,7 +51,7 @@ def plan_capacity(
             f"Too little memory: {sequences:,} sequences take {format_bytes(held)} beside the KV cache, and the "
             f"weights leave {format_bytes(free_bytes)} free. Lower --max-sequences, or free some."
         )
-    free_bytes -= held
+    free_bytes, rows = free_bytes - held, rows + spare_rows
     # A step reads one state and writes another. A GPU's next step begins before that one is recorded.
     states = 1 + (3 if gpu else 2) * sequences + _SNAPSHOTS if layout.state_bytes else 0
     context_blocks, block_bytes = blocks_for(context), layout.token_bytes * BLOCK_SIZE

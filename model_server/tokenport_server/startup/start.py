@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,6 +19,7 @@ from tokenport_server.engine.tiers import LowerTiers
 from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.hardware import choose_device, count_threads, free_memory
+from tokenport_server.images.tower import LazyTower, open_tower
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.select import select_kernels
 from tokenport_server.options import CacheDtype, EngineInfo, EngineOptions, RunnerName
@@ -46,6 +48,7 @@ class Started:
     limits: Limits
     adapters: Adapters
     tiers: LowerTiers | None = None
+    tower: LazyTower | None = None
 
 
 def start_runner(
@@ -66,8 +69,12 @@ def start_runner(
         _check_repeatable(options, device, facts.runner)
     if options.kv_cache_dtype:
         _check_cache_dtype(options.kv_cache_dtype, device, facts.runner)
+    tower = None
+    if facts.runner == "fused" and not (lent or options.random_weights):
+        tower = open_tower(Path(options.path), device, getattr(torch, facts.dtype), options.threads or count_threads())
+    spare_rows = tower.layout.longest_span if tower else 0
     with stage("for the KV cache and a step's buffers. Lower --kv-cache-size or --max-sequences, or free some."):
-        capacity, layout, adapters = _prepare(options, device, loaded)
+        capacity, layout, adapters = _prepare(options, device, loaded, spare_rows)
 
     blocks = capacity.blocks if layout.full_bytes else capacity.blocks_of(layout.window)
     info = EngineInfo(
@@ -83,11 +90,12 @@ def start_runner(
     limits = Limits(
         capacity.blocks,
         capacity.sequences,
-        capacity.rows,
+        capacity.rows - spare_rows,
         prefix_caching=not isinstance(model, OwnCacheModel),
         window=layout.window,
         window_blocks=capacity.window_blocks,
         states=capacity.states,
+        spare_rows=spare_rows,
     )
     if device.type == "cpu" and facts.runner == "fused":
         from tokenport_server.kernels.cpu.sampling import draw
@@ -107,7 +115,7 @@ def start_runner(
     if device.type == "cuda":
         with stage("for the largest step. Lower --step-tokens, --max-sequences or --kv-cache-size."):
             warm_up(runner, capacity)
-    return Started(runner, info, capacity, limits, adapters, lower_tiers(options, device, loaded, capacity))
+    return Started(runner, info, capacity, limits, adapters, lower_tiers(options, device, loaded, capacity), tower)
 
 
 @contextmanager
@@ -159,7 +167,9 @@ def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None
     return loaded
 
 
-def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tuple[Capacity, CacheLayout, Adapters]:
+def _prepare(
+    options: EngineOptions, device: torch.device, loaded: Loaded, spare_rows: int
+) -> tuple[Capacity, CacheLayout, Adapters]:
     model, facts = loaded.model, loaded.facts
     # The CPU kernels read bfloat16 fastest, whatever the base has.
     narrow = facts.runner == "fused" and device.type == "cpu" and facts.dtype != "float32"
@@ -174,7 +184,9 @@ def _prepare(options: EngineOptions, device: torch.device, loaded: Loaded) -> tu
     layout = (
         CacheLayout(model.kv_bytes_per_token) if isinstance(model, OwnCacheModel) else model.cache_layout(eight_bit)
     )
-    capacity = plan_capacity(options, context, layout, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes)
+    capacity = plan_capacity(
+        options, context, layout, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes, spare_rows=spare_rows
+    )
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)
     return capacity, layout, adapters

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenport_server.engine.messages import PromptRead, Score, TokenEvent, TokenMade
-from tokenport_server.errors import Reason, RequestError
+from tokenport_server.errors import IMAGE_REFUSED, Reason, RequestError
 from tokenport_server.text.detokenizer import Detokenizer
 from tokenport_server.text.formats.parser import TurnParser
 from tokenport_server.text.formats.shape import Shape
@@ -171,7 +171,8 @@ class Answer:
     def _extend(self, delta: Delta, event: TokenMade) -> None:
         if event.finish == "error":
             log.error("Request %r failed in the engine: %s", self._request.id, event.error)
-            raise RequestError("The model failed on this request; the server's log says why.", reason=Reason.INTERNAL)
+            what = IMAGE_REFUSED if event.error.startswith(IMAGE_REFUSED) else "The model failed on this request"
+            raise RequestError(f"{what}; the server's log says why.", reason=Reason.INTERNAL)
         if event.finish == "grammar_error":
             form = self._request.output_format
             name = f"output_format.{form.kind}" if form else "chat.tools"

@@ -32,6 +32,8 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _GELU = Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
 _ACTIVATIONS = {"silu": Activation(), "swish": Activation(), "gelu_pytorch_tanh": _GELU, "gelu_new": _GELU}
 _ROPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
+# The families with three rope positions, and how many frequencies each position has unless the config says.
+_ROPE_SHARES = {"qwen3_vl_text": (24, 20, 20), "qwen3_5_text": (11, 11, 10), "qwen3_5_moe_text": (11, 11, 10)}
 
 
 class Unsupported(Exception):
@@ -238,9 +240,16 @@ class Model(Modules):
             raise Unsupported(f"its rope_type is {kind!r}")
         if kind == "default":
             dim = int(head_dim * (settings.get("partial_rotary_factor", 1.0) if partial else 1.0))
-            return Rope(tuple((1 / settings["rope_theta"] ** (torch.arange(0, dim, 2) / dim)).tolist()))
-        # longrope has one table for short sequences and one for long ones. Cached keys cannot switch between them.
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](
-            self.config.unnoted, seq_len=self._context, layer_type=layer_type
-        )
-        return Rope(tuple(frequencies.tolist()), float(scale))
+            frequencies, scale = 1 / settings["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
+        else:  # longrope has one table for short sequences and one for long ones. Cached keys cannot switch.
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](
+                self.config.unnoted, seq_len=self._context, layer_type=layer_type
+            )
+        return Rope(tuple(frequencies.tolist()), float(scale), self._rope_axes(settings, len(frequencies)))
+
+    def _rope_axes(self, settings: dict[str, Any], frequencies: int) -> tuple[int, ...]:
+        """Frequencies take an image's time, row and column in turn, until the last two have had their shares."""
+        if not (usual := _ROPE_SHARES.get(self.config.unnoted.model_type)):
+            return ()
+        shares = settings.get("mrope_section", usual)
+        return tuple(index % 3 if index // 3 < shares[index % 3] else 0 for index in range(frequencies))

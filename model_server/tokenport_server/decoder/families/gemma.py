@@ -30,6 +30,7 @@ def _layer(layer: Layer) -> Halves:
         qk_norm=None if is_gemma2 else "head",
         scale=config.query_pre_attn_scalar**-0.5,
         window=layer.window,
+        both_ways=not is_gemma2,
         softcap=(config.attn_logit_softcapping or 0.0) if is_gemma2 else 0.0,
     )
     return halves(layer, attention, layer.mlp())

@@ -58,6 +58,7 @@ def _attention(layer: Layer) -> Attention:
     config.read |= {"head_dim", "num_key_value_heads"}  # through `own`
     fields = {"head_dim": own.head_dim, "kv_heads": own.num_key_value_heads, "scale": 1.0, "window": layer.window}
     fields |= {"bias": config.attention_bias, "qk_norm": "head"}
+    fields["both_ways"] = config.use_bidirectional_attention == "vision" and bool(layer.window)
     if layer.index >= lenders:
         lender = max(index for index in range(lenders) if config.layer_types[index] == layer.type)
         return layer.attention(names=("q_proj",), cache=lender, borrows=True, **fields)

@@ -27,6 +27,7 @@ from tokenport_server.decoder.families import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
     smollm3,
 )
 from tokenport_server.decoder.families.builder import Model, Options, Unsupported
@@ -65,11 +66,14 @@ FAMILIES = {
     "qwen3_5_text": Family(qwen3_5.describe, norm_offset=1.0),
     "qwen3_moe": Family(qwen3_moe.describe),
     "qwen3_next": Family(qwen3_next.describe, norm_offset=1.0),
+    "qwen3_vl_text": Family(qwen3_vl.describe),
     "smollm3": Family(smollm3.describe, idle=("use_sliding_window",)),
 }
 
 # Models with a vision tower, which give text to their text model as it is.
-WRAPPERS = frozenset({"gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm"})
+WRAPPERS = frozenset(
+    {"gemma3", "gemma4", "idefics3", "llava", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"}
+)
 
 # Options that are about training, tokens or what a call returns, and the sizes of an MLP that no layer may have.
 _IDLE = re.compile(

@@ -81,6 +81,12 @@ def _merge(op: Record, state: Pointer, part: Pointer) -> None:
     state[top], state[weight] = new_top, state[weight] * largest(kept) + part[weight] * largest(added)
 
 
+@kernel
+def _last_seen(step: Record, op: Record, row: int) -> int:
+    """It never falls from one of a sequence's rows to the next."""
+    return ints(step.last_seen if op.both_ways else step.positions)[row]
+
+
 @linked(from_dtype(STEP), from_dtype(ATTENTION), *4 * [types.int64], pointer, pointer)
 def _attend_segment(
     step: Record, op: Record, head: int, row: int, tokens: int, segment: int, scores: Pointer, part: Pointer
@@ -92,7 +98,7 @@ def _attend_segment(
     window = op.window if op.window else position + tokens
     base = segment * SEGMENT
     start = max(position + 1 - window - base, 0) // BLOCK_SIZE * BLOCK_SIZE
-    end = min(position + tokens - base, SEGMENT)
+    end = min(_last_seen(step, op, row + tokens - 1) + 1 - base, SEGMENT)
     table_start = ints(step.window_table_starts if op.window else step.table_starts)[ints(step.sequences)[row]]
     table = ints(step.tables + 4 * (table_start + base // BLOCK_SIZE))
     query_rows = row_of(step, op.queries, 0) + (head * step.rows + row) * op.group * op.head_dim
@@ -105,13 +111,14 @@ def _attend_segment(
         strip = key_strip(step, op, keys, following, wide)
         multiply(query_rows, op.head_dim, queries, strip, scores + offset, SCORE_STRIDE, False)
     for query in range(queries):
-        seen = position + query // op.group + 1 - base
+        first_seen = position + query // op.group + 1 - window - base
+        end_seen = _last_seen(step, op, row + query // op.group) + 1 - base
         _clear(op, part + query * size)
-        if max(seen - window, start) < min(seen, end):
+        if max(first_seen, start) < min(end_seen, end):
             own = scores + query * SCORE_STRIDE
             for offset in range(start, end if op.softcap else 0, LANES):
                 store(own + offset, softcap(load(own + offset), op.softcap))
-            _softmax(own, start, end, seen - window, seen, part + (query * size + op.padded_dim))
+            _softmax(own, start, end, first_seen, end_seen, part + (query * size + op.padded_dim))
         else:
             for offset in range(start, end):
                 scores[query * SCORE_STRIDE + offset] = 0
@@ -133,7 +140,7 @@ def attend(member: Record, step: Record, op: Record, _row: int) -> None:
     scores = part + TILE * op.group * size
     segments = (step.longest + SEGMENT - 1) // SEGMENT
     if op.window:
-        segments = min(segments, (op.window + SEGMENT - 1) // SEGMENT + 1)
+        segments = min(segments, (op.window + op.both_ways * SPLIT_ROWS + SEGMENT - 1) // SEGMENT + 1)
     split = step.rows <= SPLIT_ROWS and segments > 1
     for item in phase(member, op.kv_heads * step.rows * segments if split else 0):
         head, row = divmod(item // segments, step.rows)
@@ -152,7 +159,7 @@ def attend(member: Record, step: Record, op: Record, _row: int) -> None:
                 merged[op.padded_dim] = floats(step.arena + op.sinks)[head * op.group + query % op.group]
                 merged[op.padded_dim + 1] = 1
         first = _first_segment(step, op, row)
-        for segment in range(first, (ints(step.positions)[row] + tokens + SEGMENT - 1) // SEGMENT):
+        for segment in range(first, _last_seen(step, op, row + tokens - 1) // SEGMENT + 1):
             if split:
                 part = floats(step.parts) + (item * segments + segment - first) * op.group * size
             else:

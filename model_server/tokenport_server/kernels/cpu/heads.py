@@ -14,7 +14,11 @@ from tokenport_server.kernels.cpu.vectors import floats, ints, sum_squares
 def find_angles(member: Record, step: Record, op: Record, row: int) -> None:
     target = row_of(step, op.target, row)
     for i in range(op.turns):
-        angle = np.float32(ints(step.positions)[row]) * floats(step.arena + op.frequencies)[i]
+        axis = ints(step.arena + op.axes)[i] if op.axes else 0
+        angle = (
+            np.float32(ints(step.rope_positions)[axis * step.rope_stride + row])
+            * floats(step.arena + op.frequencies)[i]
+        )
         target[i], target[op.turns + i] = np.cos(angle) * op.scale, np.sin(angle) * op.scale
 
 

@@ -23,6 +23,10 @@ STEP = _record(
     " low_ranks products"
     # As in PackedBatch. `sequences` gives each row's sequence, and `longest` is the greatest length.
     " rows positions sequences row_starts longest logit_rows"
+    # The rope's three positions lie `rope_stride` apart, or 0 if they are one. `last_seen` is as in ImageRows.
+    " rope_positions rope_stride last_seen"
+    # [feature_layers, image_rows, hidden], and each row's place among those `image_rows`, or -1.
+    " features feature_layers image_rows image_places"
     # All block tables; then the slots and the tables' starts, for layers without a window and for those with one.
     " tables slots table_starts window_slots window_table_starts"
     # Recurrent states: the slots, of `slot_floats` each, and which of them PackedBatch has the step read and write.
@@ -54,15 +58,18 @@ PRODUCT = _record(
 # target = (base + scale * norm(source)) * total_scale, for each of a row's pieces.
 ADD_NORM = _record("target base source pieces width", "scale total_scale", norm=NORM)
 
+# The rows of images gain their features number `layer`, if they have so many.
+ADD_FEATURES = _record("target layer width logit_rows_only")
+
 KEEP = _record("buffer width")
 
 # target = the cosines, then the sines, of the row's position times `turns` frequencies, and all times `scale`.
-ANGLES = _record("target frequencies turns", "scale")
+ANGLES = _record("target frequencies axes turns", "scale")
 
 # A cache is [kv_heads, blocks, a block's bytes], and `queries` is [kv_heads, rows, group, head_dim].
 # Where norms span heads, `squares` has each row's mean square for its queries, then for its keys.
 ATTENTION = _record(
-    "source queries target kv_heads group head_dim padded_dim cache borrows window angles turns squares sinks"
+    "source queries target kv_heads group head_dim padded_dim cache borrows window both_ways angles turns squares sinks"
     " growth_period",
     "scale clip softcap query_growth",
     query_norm=NORM,

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenport_server.kernels.cpu.compiler import LANES, Record
 from tokenport_server.kernels.cpu.program import operation, row_of
-from tokenport_server.kernels.cpu.records import ADD_NORM, KEEP
+from tokenport_server.kernels.cpu.records import ADD_FEATURES, ADD_NORM, KEEP
 from tokenport_server.kernels.cpu.team import phase
 from tokenport_server.kernels.cpu.vectors import floats, ints, load, splat, store, sum_squares
 
@@ -27,6 +27,16 @@ def add_norm(member: Record, step: Record, op: Record, row: int) -> None:
         for i in range(whole, width):
             value = source[i] * scale * weight[i] if weighted else source[i] * scale
             target[i] = (value + base[i] if added else value) * total_scale
+
+
+@operation(ADD_FEATURES, by_row=True)
+def add_image_features(member: Record, step: Record, op: Record, row: int) -> None:
+    if op.layer < step.feature_layers:
+        place = ints(step.image_places)[ints(step.logit_rows)[row] if op.logit_rows_only else row]
+        features = floats(step.features) + (op.layer * step.image_rows + place) * op.width
+        target = row_of(step, op.target, row)
+        for i in range(op.width if place >= 0 else 0):
+            target[i] += features[i]
 
 
 @operation(KEEP)

@@ -31,6 +31,7 @@ def attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     kind: int = 0,
+    last_seen: Tensor | None = None,
     *,
     repeatable: bool = False,
 ) -> Tensor:
@@ -52,6 +53,7 @@ def attend(
             key_cache,
             value_cache,
             sinks,
+            last_seen,
             tiles,
             batch.table_starts[kind],
             batch.blocks,
@@ -96,6 +98,7 @@ def _attend(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     sinks: tl.tensor,
+    last_seen: tl.tensor,
     tiles: tl.tensor,
     table_starts: tl.tensor,
     blocks: tl.tensor,
@@ -139,6 +142,10 @@ def _attend(
 
     # The keys that any of these pairs sees, and then this split's share of them.
     end = first_position + tl.minimum(rows, tl.cdiv(first_pair + PAIRS_BLOCK, GROUP))
+    last = position
+    if last_seen is not None:
+        last = tl.load(last_seen + row, live_pair, 0)
+        end = tl.max(last) + 1
     oldest = 0
     if WINDOW > 0:
         oldest = tl.maximum(first_position + first_pair // GROUP - WINDOW + 1, 0)
@@ -169,7 +176,7 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        visible = key[None, :] <= position[:, None]
+        visible = key[None, :] <= last[:, None]
         if WINDOW > 0:
             visible &= key[None, :] > position[:, None] - WINDOW
         scores = tl.where(visible, scores, -float("inf"))
