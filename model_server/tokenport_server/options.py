@@ -14,15 +14,8 @@ CacheDtype = Literal["int8", "fp8"]
 
 # Sizes and speeds, which replicas on other hardware choose otherwise. They change at most the order of a sum.
 SIZING_OPTIONS = (
-    *("context_length", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation", "remember_check"),
-    *(
-        "kv_cache_bytes",
-        "kv_cache_host_bytes",
-        "kv_cache_dir",
-        "kv_cache_dir_bytes",
-        "packed_cache_bytes",
-        "draft_model",
-    ),
+    *("context_length", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation", "draft_model"),
+    *("kv_cache_bytes", "kv_cache_host_bytes", "kv_cache_dir", "kv_cache_dir_bytes", "packed_cache_bytes"),
 )
 
 
@@ -46,7 +39,6 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 
     path: str  # a local folder or GGUF file: downloading comes before the engine
     adapter: str | None = None  # the folder of a PEFT adapter that every request runs under
-    remember_check: bool = False  # keep a passed check at load in the user's cache folder, and trust one that is there
 
     device: Annotated[str | None, _loading("cpu, mps, cuda or cuda:N.", default="the fastest one here")] = None
     dtype: Annotated[

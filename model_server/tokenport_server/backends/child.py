@@ -25,6 +25,8 @@ from tokenport_telemetry.logs import set_up_logs
 
 logger = logging.getLogger("tokenport_server.engine")
 
+_PACKED_CACHE_BYTES = 50 * 10**9
+
 
 class _Parent:
     """The channel to the parent. It takes over the standard streams, so that no library can touch it."""
@@ -82,7 +84,9 @@ def _serve(parent: _Parent) -> None:
         _announce(parent, info)
         run_engine(Probed(encoder, EncodeRequest([Input([0], [0])])), parent.inbox, parent.send)
     else:
-        started = start_runner(replace(options, remember_check=True), parent.vocabulary.result)
+        if options.packed_cache_bytes is None:  # an engine in its caller's own process keeps none
+            options = replace(options, packed_cache_bytes=_PACKED_CACHE_BYTES)
+        started = start_runner(options, parent.vocabulary.result)
         engine = make_engine(started, parent.vocabulary.result())
         _announce(parent, started.info)
         run_engine(engine, parent.inbox, parent.send, started.adapters)
@@ -100,6 +104,7 @@ def main() -> None:
     gc.disable()  # until it is ready: collections take a fifth of the time of the imports, and find next to nothing
     set_up_logs()
     logging.basicConfig(format="%(levelname)s: %(message)s")  # unless they are JSON
+    logging.getLogger("tokenport_server.startup").setLevel(logging.INFO)
     try:
         parent = _Parent()
         try:

@@ -1,5 +1,6 @@
 """From an operator's options to a runner that is ready for its first step."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec.structs import replace
 
 from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.engine.blocks import BLOCK_SIZE
@@ -18,7 +20,7 @@ from tokenport_server.engine.step import Runner
 from tokenport_server.engine.tiers import LowerTiers
 from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
-from tokenport_server.hardware import choose_device, count_threads, free_memory
+from tokenport_server.hardware import choose_device, count_threads, free_memory, release_memory
 from tokenport_server.images.tower import LazyTower, open_tower
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.select import select_kernels
@@ -30,7 +32,7 @@ from tokenport_server.runners.sampler import Sampler
 from tokenport_server.runners.step_costs import step_costs
 from tokenport_server.startup.capacity import choose_context, logit_bytes, plan_capacity
 from tokenport_server.startup.loaded import Loaded
-from tokenport_server.startup.remembered import recall, remember
+from tokenport_server.startup.packed_cache import PackedCache
 from tokenport_server.startup.tiers import lower_tiers
 from tokenport_server.startup.warm_up import warm_up
 
@@ -157,14 +159,19 @@ def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None
     threads = options.threads or count_threads()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton and CUDA graphs use the current one
-    if recalled := recall(options, device, threads):
-        return recalled
+    cache = PackedCache(options, device, threads)
+    if mapped := cache.load():
+        return mapped
     from tokenport_server.startup.loading import Loader, open_checkpoint  # it brings transformers, which takes seconds
 
     torch.set_num_threads(threads)
     loaded = Loader(lent or open_checkpoint(options), options, device, threads).load()
-    remember(options, device, loaded)
-    return loaded
+    if not cache.save(loaded):
+        return loaded
+    del loaded  # the file takes the place of this process's own copy
+    gc.collect()
+    release_memory()
+    return cache.load() or _load(replace(options, packed_cache_bytes=0), device, lent)
 
 
 def _prepare(
