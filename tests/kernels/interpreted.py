@@ -1,6 +1,7 @@
 """The Triton kernels under Triton's interpreter. test_triton.py runs this file, in a process of its own."""
 
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from tests.decoder.cases import case_model, described
 from tests.decoder.device_checks import DecoderChecks, assert_same_bits_in_any_batch
 from tests.kernels.batches import pack
 from tests.kernels.checks import TritonChecks, assert_close
+from tests.kernels.draws import DrawChecks
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.blocks import BLOCK_SIZE
-from tokenport_server.kernels import device_batch, reference
+from tokenport_server.kernels import device_batch, reference, sampling
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Heads, Stack
 from tokenport_server.kernels.triton import TritonKernels, attention, floors, picking, products, tiled, vector
@@ -50,6 +52,18 @@ class TestKernels(TritonChecks):
     @pytest.fixture
     def dtype(self):
         return torch.float16  # the interpreter's bfloat16 is wrong
+
+
+class TestDraw(DrawChecks):
+    @pytest.fixture(autouse=True)
+    def on_triton(self, monkeypatch):
+        """Finding the floors is slow here, and `TestKernels` compares that with the reference."""
+        kernels = SimpleNamespace(pick=TritonKernels().pick, least_kept=reference.least_kept)
+        monkeypatch.setattr(sampling, "select_kernels", lambda _: kernels)
+
+    @pytest.fixture
+    def rows(self):
+        return 6
 
 
 class AfterTheFirstStep(DeviceDecoder):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.kernels import noise
 from tokenport_server.kernels.device_batch import DeviceBatch, tiles_of, upload
 from tokenport_server.kernels.operands import (
     Activation,
@@ -237,13 +238,25 @@ def least_kept(
     return floor
 
 
-def pick(logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, uniform: Tensor) -> Tensor:
+def pick(logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
     dropped = logits < floor[:, None]
     weights = logits.sub_(top[:, None]).mul_(coldness[:, None]).exp_()
-    dropped |= (weights < min_p[:, None]) | (weights == 0)
-    # A parallel sum can rise by rounding at a token of no weight, so those are ruled out again after it.
-    sums = weights.masked_fill_(dropped, 0).cumsum(dim=1).masked_fill_(dropped, 0)
-    return (sums > (uniform * sums.amax(dim=1))[:, None]).view(torch.uint8).argmax(dim=1)
+    weights.masked_fill_(dropped | (weights < min_p[:, None]), 0)
+    return weights.div_(_waits(key, logits.shape[1])).argmax(dim=1)
+
+
+def _waits(key: Tensor, vocab: int) -> Tensor:
+    """torch has no shifts without a sign, so each is masked."""
+    tokens = torch.arange(vocab, dtype=torch.int32, device=key.device)
+    bits = tokens * _signed(noise.TOKEN_STEP) + key.int()[:, None] * _signed(noise.KEY_STEP)
+    for shift, mixer in (16, noise.FIRST_MIXER), (15, noise.SECOND_MIXER):
+        bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 32 - shift) - 1)).mul_(_signed(mixer))
+    uniforms = (bits >> 1).bitwise_and_(2**31 - 1).float().add_(0.5).mul_(noise.UNIT).clamp_(max=noise.BELOW_ONE)
+    return uniforms.neg_().log1p_().neg_().masked_fill_(key[:, None] < 0, 1)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 31 << 32)
 
 
 def _norm(x: Tensor, norm: Norm | None, squares: Tensor | None = None) -> Tensor:

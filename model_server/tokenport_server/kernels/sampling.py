@@ -5,18 +5,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenport_server.kernels.device_batch import upload
+from tokenport_server.kernels.noise import KEYS
 from tokenport_server.kernels.select import select_kernels
 
 _EXTREME = 1e30  # a temperature is kept within this factor of 1, so that its inverse is an ordinary float32
-_BELOW_ONE = 1 - 2**-24  # in float32, any total times this is less than the total
 
 
 def draw(logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
     """One token for each row of float32 `logits`, which may be overwritten; -1 where the largest is not finite.
 
     The columns of `settings` are temperature (0 is greedy), top_k (0 is all), top_p, min_p and a uniform in [0, 1).
-    The filters apply in that order, and keep all ties. The token is the first, by id, at which the cumulative
-    probability exceeds the uniform.
+    The filters apply in that order, and keep all ties. The uniform gives the key of the draw's `noise`.
     """
     temperature, top_k, top_p, min_p, uniform = settings.T
     greedy = temperature == 0
@@ -28,10 +27,10 @@ def draw(logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
     columns = [
         1 / np.clip(temperature, 1 / _EXTREME, _EXTREME),
         np.minimum(min_p, 1),
-        np.where(greedy, 0, np.minimum(uniform, _BELOW_ONE)),
+        np.where(greedy, -1, np.floor(uniform * KEYS)),
         np.where(greedy, np.inf, -np.inf),
     ]
-    coldness, least_weight, point, floor = upload(np.array(columns, np.float32), logits.device)
+    coldness, least_weight, key, floor = upload(np.array(columns, np.float32), logits.device)
     top = logits.amax(dim=1)  # NaN if the row has one
     floor = floor.minimum(top)
 
@@ -41,5 +40,5 @@ def draw(logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
     if np.isfinite([top_k, top_p]).any():
         floor = floor.maximum(kernels.least_kept(logits, top, coldness, top_k, top_p))
 
-    tokens = kernels.pick(logits, top, floor, coldness, least_weight, point)
+    tokens = kernels.pick(logits, top, floor, coldness, least_weight, key)
     return tokens.where(top.isfinite(), -1)

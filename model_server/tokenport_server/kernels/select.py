@@ -144,10 +144,8 @@ class Kernels(Protocol):
         Tokens weigh what they do in `pick`.
         """
 
-    def pick(
-        self, logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, uniform: Tensor
-    ) -> Tensor:
-        """For each row, the first token at which the running weight exceeds `uniform` times the total.
+    def pick(self, logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
+        """For each row, the token that wins the race of `noise`. With a negative key, the first of the heaviest.
 
         A token weighs exp((logit - top) * coldness), or nothing if that is under `min_p` or its logit is under `floor`.
         All but `logits`, which may be overwritten, are [rows].

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, entry, kernel
 from tokenport_server.kernels.cpu.vectors import exp, floats, largest, load, maximum, splat, store, total, unless_below
+from tokenport_server.kernels.noise import BELOW_ONE, FIRST_MIXER, KEY_STEP, KEYS, SECOND_MIXER, TOKEN_STEP, UNIT
 
 _GROUP = 256  # logits summed in float32 before their sum joins a float64 total
 _LOWEST = float(np.finfo(np.float32).min)
@@ -16,7 +17,7 @@ def draw(logits: torch.Tensor, settings: NDArray[np.float64]) -> torch.Tensor:
     rows, vocab = logits.shape
     tokens = np.empty(rows, np.int64)
     groups = -(-vocab // _GROUP)
-    _draw_rows(logits.numpy(), settings, np.empty((2, groups * _GROUP), np.float32), np.empty(groups), tokens)
+    _draw_rows(logits.numpy(), settings, np.empty((2, groups * _GROUP), np.float32), tokens)
     return torch.from_numpy(tokens)
 
 
@@ -25,7 +26,6 @@ def _draw_rows(
     logits: NDArray[np.float32],
     settings: NDArray[np.float64],
     scratch: NDArray[np.float32],
-    masses: NDArray[np.float64],
     tokens: NDArray[np.int64],
 ) -> None:
     vocab, size = logits.shape[1], scratch.shape[1]
@@ -45,16 +45,16 @@ def _draw_rows(
         for i in range(0, size, LANES):
             tops = maximum(tops, load(scores + i))
         top = np.float64(largest(tops))
-        if broken or top == -np.inf:
+        if broken or abs(top) == np.inf:
             tokens[row] = -1
-        elif temperature == 0 or top == np.inf:
+        elif temperature == 0:
             tokens[row] = 0
             while scores[tokens[row]] != top:
                 tokens[row] += 1
         else:
-            sharpness = splat(min(max(1 / temperature, 1e-30), 1e30))
+            inverse_temperature = splat(min(max(1 / temperature, 1e-30), 1e30))
             for i in range(0, size, LANES):
-                store(weights + i, exp((load(scores + i) - splat(top)) * sharpness))
+                store(weights + i, exp((load(scores + i) - splat(top)) * inverse_temperature))
             floor = _LOWEST
             if 0 < top_k < vocab:
                 floor = _threshold(scores, weights, size, floor, top, top_k, True)
@@ -62,7 +62,7 @@ def _draw_rows(
                 floor = _threshold(scores, weights, size, floor, top, top_p, False)
             if min_p > 0:
                 floor = max(floor, top + temperature * np.log(min_p))
-            tokens[row] = _pick(scores, weights, masses, np.float32(floor), uniform)
+            tokens[row] = _race(scores, weights, size, np.float32(floor), int(uniform * KEYS))
 
 
 @kernel
@@ -103,20 +103,27 @@ def _threshold(
 
 
 @kernel
-def _pick(scores: Pointer, weights: Pointer, masses: NDArray[np.float64], floor: float, uniform: float) -> int:
-    whole = 0.0
-    for group in range(len(masses)):
-        masses[group] = _tally(scores + group * _GROUP, weights + group * _GROUP, _GROUP, floor)[1]
-        whole += masses[group]
-    # Rounding may carry the target past the last group or token, so the last one with any weight is remembered.
-    target, chosen, before, passed = uniform * whole, 0, 0.0, 0.0
-    for group in range(len(masses)):
-        if masses[group] > 0 and passed <= target:
-            chosen, before = group, passed
-        passed += masses[group]
-    token = -1
-    for i in range(chosen * _GROUP, (chosen + 1) * _GROUP):
-        if scores[i] >= floor and weights[i] > 0 and before <= target:
-            token = i
-            before += weights[i]
+def _race(scores: Pointer, weights: Pointer, size: int, floor: float, key: int) -> int:
+    """A wait is never less than its uniform, so few groups can hold a new leader, and only those need logarithms."""
+    token, best = -1, np.float32(np.inf)  # the least wait for each unit of weight
+    for group in range(0, size, _GROUP):
+        contended = False
+        for i in range(group, group + _GROUP):
+            contended |= (_uniform(i, key) < best * weights[i]) & (scores[i] >= floor)
+        for i in range(group, group + _GROUP if contended else group):
+            uniform = _uniform(i, key)
+            if uniform < best * weights[i] and scores[i] >= floor:
+                wait = np.float32(-np.log1p(-np.float64(uniform)) / weights[i])
+                if wait < best:
+                    token, best = i, wait
     return token
+
+
+@kernel
+def _uniform(token: int, key: int) -> float:
+    """numba widens every sum to 64 bits. Each cast lets LLVM keep it at 32."""
+    bits = np.uint32(token * TOKEN_STEP + key * KEY_STEP)
+    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(FIRST_MIXER))
+    bits = np.uint32((bits ^ bits >> np.uint32(15)) * np.uint32(SECOND_MIXER))
+    uniform = (np.float32(np.int32(bits >> np.uint32(1))) + np.float32(0.5)) * np.float32(UNIT)
+    return min(uniform, np.float32(BELOW_ONE))
