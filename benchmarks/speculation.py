@@ -1,10 +1,12 @@
-"""What speculation gains and loses for one stream, through the gateway.
+"""What speculation gains and loses, through the gateway.
 
     python benchmarks/speculation.py
     python benchmarks/speculation.py --serve 'HuggingFaceTB/SmolLM2-135M-Instruct --quantize q4' --show
+    python benchmarks/speculation.py --serve large.gguf --draft-model small.gguf --only free
 
 One server speculates and one does not, and they take turns on each prompt. A rate counts the time from an answer's
-first token to its last, since reading the prompt costs both the same. Figures are medians over the rounds, with ranges.
+first token to its last, since reading the prompt costs both the same, or with many streams from the first
+request to the last token. Figures are medians over the rounds, with ranges.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import json
 import statistics
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from fleet import SMALL_MODEL
@@ -47,6 +50,7 @@ _WORKLOADS = {
     "editing code": ([(f"Rename the variable `total` to `revenue`.\n\n{_CODE}", _RENAMED)], 0),
     "free text, temperature 1": (_FREE, 1),
     "free text, greedy": (_FREE, 0),
+    "free text, 16 streams": (_FREE[:1], 1),
 }
 
 
@@ -72,6 +76,14 @@ def ask(server: Server, prompt: tuple[str, str], temperature: float, seed: int, 
     return Answer("".join(text for _, text in pieces), last["usage"]["completion_tokens"] - 1, end - pieces[0][0])
 
 
+def ask_many(server: Server, prompt: tuple[str, str], temperature: float, seed: int, max_tokens: int) -> Answer:
+    began = time.perf_counter()
+    with ThreadPoolExecutor(16) as threads:
+        answers = list(threads.map(lambda n: ask(server, prompt, temperature, 16 * seed + n, max_tokens), range(16)))
+    tokens = sum(answer.tokens for answer in answers)
+    return Answer("".join(answer.text for answer in answers), tokens, time.perf_counter() - began)
+
+
 def rate(answers: list[Answer]) -> float:
     return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
 
@@ -82,12 +94,13 @@ def spread(values: list[float], digits: int) -> str:
 
 def measure(on: Server, off: Server, workload: str, options: argparse.Namespace) -> list[str]:
     prompts, temperature = _WORKLOADS[workload]
+    get = ask_many if workload.endswith("streams") else ask
     with_drafts, without, same = [], [], True
     for number in range(options.rounds):
         answers: dict[str, list[Answer]] = {on.name: [], off.name: []}
         for prompt in prompts:
             for server in (on, off)[:: -1 if number % 2 else 1]:
-                answers[server.name].append(ask(server, prompt, temperature, number, options.max_tokens))
+                answers[server.name].append(get(server, prompt, temperature, number, options.max_tokens))
         with_drafts.append(rate(answers[on.name]))
         without.append(rate(answers[off.name]))
         same &= [each.text for each in answers[on.name]] == [each.text for each in answers[off.name]]
@@ -100,18 +113,21 @@ def measure(on: Server, off: Server, workload: str, options: argparse.Namespace)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--serve", default=SMALL_MODEL, metavar="'MODEL FLAGS'", help="arguments of tokenport serve")
+    parser.add_argument("--draft-model", metavar="MODEL", help="for the server that speculates")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the workloads whose names have this")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--show", action="store_true", help="print answers, to see that the model does as it is asked")
     options = parser.parse_args()
+    drafting = [f"--draft-model={options.draft_model}"] if options.draft_model else []
     with (
-        started(Entrant("on", options.serve, ours=True)) as on,
+        started(Entrant("on", options.serve, ours=True), *drafting) as on,
         started(Entrant("off", options.serve, ours=True), NO_SPECULATION) as off,
     ):
         for server in on, off:
             ask(server, _FREE[0], 1, 0, 16)  # warms up
         print("| | Off, tokens/s | On, tokens/s | Ratio | Same text |\n|---|---|---|---|---|")
-        for workload in _WORKLOADS:
+        for workload in (name for name in _WORKLOADS if options.only in name):
             print(f"| {' | '.join(measure(on, off, workload, options))} |", flush=True)
 
 

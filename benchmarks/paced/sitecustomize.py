@@ -15,7 +15,9 @@ def start_runner(options: Any, vocabulary: Callable[[], Any]) -> SimpleNamespace
     sizes: dict[str, Any] = {"context_length": 2048, "kv_cache_tokens": 2**19, "kv_cache_bytes": 0}
     info = EngineInfo(device="cpu", dtype="bfloat16", runner="paced", vocab_size=vocabulary().size, **sizes)
     runner = PacedRunner(Pace(*map(float, os.environ["PACE"].split())))
-    return SimpleNamespace(runner=runner, info=info, limits=LIMITS, adapters=None, tiers=None, tower=None)
+    return SimpleNamespace(
+        runner=runner, info=info, limits=LIMITS, adapters=None, tiers=None, draft_model=None, tower=None
+    )
 
 
 sys.modules["tokenport_server.startup.start"] = SimpleNamespace(start_runner=start_runner)  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""What the numba, torch and Triton draws must all do. A subclass supplies the fixture `device`, and may replace `draw`."""
+"""What the numba, torch and Triton draws must all do. A subclass supplies `device`, and may replace `draw`."""
 
 import numpy as np
 import pytest

@@ -41,7 +41,9 @@ def write_checkpoint(folder):
 
 def hash_engine(vocabulary, before_step=lambda chunks: None):
     limits = scheduler.Limits(blocks=4096, sequences=64, rows=4096)
-    started = SimpleNamespace(runner=HashRunner(vocabulary, before_step), limits=limits, tiers=None, tower=None)
+    started = SimpleNamespace(
+        runner=HashRunner(vocabulary, before_step), limits=limits, tiers=None, draft_model=None, tower=None
+    )
     return make_engine(started, vocabulary)
 
 

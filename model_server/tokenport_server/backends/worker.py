@@ -20,7 +20,7 @@ Inbox = SimpleQueue[Add | Cancel | Ping | LoadAdapter | UnloadAdapter | None]
 
 def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
     grammars = Grammars(vocabulary.pieces, vocabulary.end_tokens)
-    engine = loop.Engine(started.runner, started.limits, grammars, started.tiers, started.tower)
+    engine = loop.Engine(started.runner, started.limits, grammars, started.tiers, started.tower, started.draft_model)
     return Probed(engine, TokenRequest(prompt=[0], max_tokens=1, choices={0: []}))
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tokenport_server.backends.contract import Backend
 from tokenport_server.catalog.fingerprint import ModelFiles, text_digest
+from tokenport_server.catalog.load_draft import check_vocabulary, locate_draft
 from tokenport_server.catalog.load_encoder import load_encoder
 from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.engine.messages import Vocabulary
@@ -76,10 +77,14 @@ async def _load_generator(
         generation_config = read_settings(adapter / "generation_config.json") or generation_config
     defaults = generation_defaults(generation_config, options.generation_defaults or {})
 
-    backend = _choose_backend(engine, make_backend)(replace(engine, path=str(folder)))
+    new_backend = _choose_backend(engine, make_backend)
+    draft = await asyncio.to_thread(locate_draft, engine.draft_model, engine) if engine.draft_model else None
+    backend = new_backend(replace(engine, path=str(folder), draft_model=draft and str(draft)))
     try:
         await backend.start()
         tokenizer, template = await asyncio.to_thread(_load_text, options, gguf or folder, config, adapter, templates)
+        if draft and not engine.random_weights:
+            await asyncio.to_thread(check_vocabulary, draft, engine, tokenizer)
         declared = [] if engine.random_weights else [*end_ids(config), *end_ids(generation_config)]
         end_tokens = template.with_ends([*declared, *tokenizer.end_tokens])
         text = await asyncio.to_thread(text_digest, tokenizer, template, end_tokens, defaults)
@@ -126,6 +131,8 @@ def _choose_backend(
 
 
 def _refuse_extras(options: EngineOptions, other: str) -> None:
+    if options.draft_model:
+        raise StartupError(f"--draft-model does not go with {other}.")
     if options.adapter or options.tensor_parallel > 1:
         raise StartupError(f"{'A PEFT adapter' if options.adapter else '--tensor-parallel'} does not go with {other}.")
 

@@ -6,11 +6,13 @@ from llguidance import LLMatcher
 
 from tokenport_server.engine.blocks import Kind
 from tokenport_server.engine.constraint import Grammars
+from tokenport_server.engine.draft_model import DraftModel
 from tokenport_server.engine.drafts import Drafter
 from tokenport_server.engine.images import ImageQueue, Tower
 from tokenport_server.engine.jobs import Events, Jobs
 from tokenport_server.engine.messages import EngineStats, TokenRequest
 from tokenport_server.engine.scheduler import Limits, Scheduler
+from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import DraftingRunner, OverlappingRunner, Runner
 from tokenport_server.engine.stepping import LockStep, Overlapped
 from tokenport_server.engine.tiers import LowerTiers
@@ -27,13 +29,19 @@ class Engine:
         grammars: Grammars | None = None,
         tiers: LowerTiers | None = None,
         tower: Tower | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self._grammars = grammars or Grammars((), ())
         self._compiling: dict[int, tuple[TokenRequest, Future[LLMatcher]]] = {}
         self.images = ImageQueue(tower) if tower else None
-        self.scheduler = Scheduler(limits, runner.release, tiers, self.images)
+        drafter = Drafter(runner.step_costs[: limits.rows] if isinstance(runner, DraftingRunner) else (), draft_model)
+
+        def release(sequence: Sequence) -> None:
+            runner.release(sequence)
+            drafter.release(sequence)
+
+        self.scheduler = Scheduler(limits, release, tiers, self.images)
         self._jobs = Jobs(self.scheduler)
-        drafter = Drafter(runner.step_costs[: limits.rows] if isinstance(runner, DraftingRunner) else ())
         stepping = Overlapped if isinstance(runner, OverlappingRunner) else LockStep
         self._stepping = stepping(runner, self.scheduler, self._jobs, drafter)
 

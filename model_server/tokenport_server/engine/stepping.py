@@ -136,7 +136,7 @@ class Overlapped(LockStep):
         if in_flight is None:
             chunks = self._plan()
         else:  # a draft needs the last token on the host, so where one is likely, that token is waited for
-            chunks = [] if self._drafter.propose(in_flight[0]) else self._scheduler.plan(after=in_flight[0])
+            chunks = [] if self._drafter.would_draft(in_flight[0]) else self._scheduler.plan(after=in_flight[0])
         self.steps += bool(chunks)
         if any(chunk.draft for chunk in chunks):
             self._run(chunks)

@@ -17,3 +17,10 @@ def step_costs(runner: RunnerName, device: torch.device) -> tuple[float, ...]:
         return (1, *(1.3 + 0.03 * more for more in range(1, DRAFTED_ROWS)))
     # Libraries have a product for one row that can be much faster than the one for two.
     return (1, *(1.5 + 0.1 * more for more in range(1, 12)))
+
+
+def draft_costs(device: torch.device, weight_share: float, byte_share: float) -> tuple[float, float]:
+    """What a draft model's step takes, and what each of its rows adds. The shares are of the large model's."""
+    if device.type == "cuda":  # a small model waits on its launches, and the host on each draw
+        return byte_share + 0.1, 0.005 * weight_share
+    return byte_share, 0.12 * weight_share

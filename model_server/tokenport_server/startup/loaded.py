@@ -27,6 +27,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     dtype: str
     vocab_size: int
     parameters: int
+    weight_bits: int
     max_positions: int | None
     linear_shapes: dict[str, tuple[int, int]]  # of the layers that a LoRA may change
     quantization: str  # empty if there is none

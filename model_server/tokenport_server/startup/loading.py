@@ -183,6 +183,7 @@ class Loader:
             dtype=dtype_name(dtype),
             vocab_size=vocab_size,
             parameters=checkpoint.parameters,
+            weight_bits=checkpoint.quantization.bits if checkpoint.quantization else 8 * dtype.itemsize,
             max_positions=checkpoint.max_positions,
             linear_shapes=dict(linear_shapes(checkpoint.outline)),
             quantization=checkpoint.quantization.name if checkpoint.quantization else "",

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.engine.blocks import BLOCK_SIZE
+from tokenport_server.engine.draft_model import DraftModel
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.step import Runner
@@ -31,6 +32,7 @@ from tokenport_server.runners.per_sequence import PerSequenceRunner
 from tokenport_server.runners.sampler import Sampler
 from tokenport_server.runners.step_costs import step_costs
 from tokenport_server.startup.capacity import choose_context, logit_bytes, plan_capacity
+from tokenport_server.startup.draft import Drafting, draft_options
 from tokenport_server.startup.loaded import Loaded
 from tokenport_server.startup.packed_cache import PackedCache
 from tokenport_server.startup.tiers import lower_tiers
@@ -51,6 +53,7 @@ class Started:
     adapters: Adapters
     tiers: LowerTiers | None = None
     tower: LazyTower | None = None
+    draft_model: DraftModel | None = None
 
 
 def start_runner(
@@ -75,8 +78,12 @@ def start_runner(
     if facts.runner == "fused" and not (lent or options.random_weights):
         tower = open_tower(Path(options.path), device, getattr(torch, facts.dtype), options.threads or count_threads())
     spare_rows = tower.layout.longest_span if tower else 0
+    drafting = None
+    if options.draft_model:
+        with _explained(device, f" in {options.draft_model}", "for --draft-model. Free some, or give a smaller one."):
+            drafting = Drafting(_load(draft_options(options, device, facts), device, None), facts)
     with stage("for the KV cache and a step's buffers. Lower --kv-cache-size or --max-sequences, or free some."):
-        capacity, layout, adapters = _prepare(options, device, loaded, spare_rows)
+        capacity, layout, adapters = _prepare(options, device, loaded, spare_rows, drafting)
 
     blocks = capacity.blocks if layout.full_bytes else capacity.blocks_of(layout.window)
     info = EngineInfo(
@@ -114,10 +121,14 @@ def start_runner(
     kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
     costs = step_costs(facts.runner, device) if options.speculation else ()
     runner = kind(model, sampler, adapters.slots, costs)
+    draft_model = drafting and drafting.draft_model(device, vocabulary(), draw)
     if device.type == "cuda":
         with stage("for the largest step. Lower --step-tokens, --max-sequences or --kv-cache-size."):
             warm_up(runner, capacity)
-    return Started(runner, info, capacity, limits, adapters, lower_tiers(options, device, loaded, capacity), tower)
+            if drafting and draft_model:
+                warm_up(draft_model.runner, drafting.capacity)
+    tiers = lower_tiers(options, device, loaded, capacity)
+    return Started(runner, info, capacity, limits, adapters, tiers, tower, draft_model)
 
 
 @contextmanager
@@ -175,7 +186,7 @@ def _load(options: EngineOptions, device: torch.device, lent: "Checkpoint | None
 
 
 def _prepare(
-    options: EngineOptions, device: torch.device, loaded: Loaded, spare_rows: int
+    options: EngineOptions, device: torch.device, loaded: Loaded, spare_rows: int, drafting: Drafting | None
 ) -> tuple[Capacity, CacheLayout, Adapters]:
     model, facts = loaded.model, loaded.facts
     # The CPU kernels read bfloat16 fastest, whatever the base has.
@@ -191,9 +202,14 @@ def _prepare(
     layout = (
         CacheLayout(model.kv_bytes_per_token) if isinstance(model, OwnCacheModel) else model.cache_layout(eight_bit)
     )
+    free = free_memory(device)
+    if drafting:
+        layout, free = drafting.beside(layout), max(free - drafting.state_bytes, 0)
     capacity = plan_capacity(
-        options, context, layout, free_memory(device), gpu=gpu, sequence_bytes=sequence_bytes, spare_rows=spare_rows
+        options, context, layout, free, gpu=gpu, sequence_bytes=sequence_bytes, spare_rows=spare_rows
     )
+    if drafting:
+        drafting.allocate(capacity)
     if not isinstance(model, OwnCacheModel):
         model.allocate(capacity)
     return capacity, layout, adapters

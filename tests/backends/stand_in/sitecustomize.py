@@ -63,7 +63,9 @@ def start_runner(options, vocabulary):
     )
     limits = Limits(blocks=2**16, sequences=1, rows=64)
     runner = CountingRunner(options.path)
-    return SimpleNamespace(runner=runner, info=info, limits=limits, adapters=None, tiers=None, tower=None)
+    return SimpleNamespace(
+        runner=runner, info=info, limits=limits, adapters=None, tiers=None, draft_model=None, tower=None
+    )
 
 
 print("noise while Python starts", end="", flush=True)

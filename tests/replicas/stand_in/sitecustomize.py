@@ -33,7 +33,9 @@ def start_runner(options, vocabulary):
     limits = Limits(blocks=4096, sequences=options.max_sequences or 64, rows=4096)
     runner, info = HashRunner(vocabulary(), before_step), engine_info(vocabulary())
     info = replace(info, context_length=options.context_length or info.context_length)
-    return SimpleNamespace(runner=runner, info=info, limits=limits, adapters=None, tiers=None, tower=None)
+    return SimpleNamespace(
+        runner=runner, info=info, limits=limits, adapters=None, tiers=None, draft_model=None, tower=None
+    )
 
 
 def start_encoder(options, recipe):
