@@ -7,11 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.simulation import Overlapping, SimulatedRunner, drain, expected_events, made, rows_of
+from tokenport_server.decoder.contract import CacheLayout
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import TokenRequest
 from tokenport_server.engine.scheduler import Limits
+from tokenport_server.options import EngineOptions
+from tokenport_server.startup.capacity import plan_capacity
 
-ON_A_CPU = Limits(blocks=256, sequences=64, rows=256)  # the defaults, for a context of 8,192 tokens
+ON_A_CPU = Limits(blocks=256, sequences=64, rows=256)  # the defaults for 8,192 tokens, without the spare blocks
 runners = pytest.mark.parametrize("kind", [SimulatedRunner, Overlapping])
 
 
@@ -52,6 +55,17 @@ def test_a_short_answer_is_made_in_small_steps_while_a_long_prompt_is_read(kind,
     first, *later = map(rows_of, run.runner.steps[steps_before : steps_before + 16])
     assert first <= 40 + 32
     assert all(1 + 8 <= rows <= 1 + (32 if steps_before < 25 else 8) for rows in later)
+
+
+def test_a_cpus_default_cache_has_room_for_a_short_answer_beside_the_longest_prompt():
+    capacity = plan_capacity(EngineOptions(path=""), 8192, CacheLayout(1024), 2**33, gpu=False)
+    run = Run(limits=Limits(capacity.blocks, capacity.sequences, capacity.rows))
+    long = run.add(8190)
+    run.step()
+    short = run.add(40, max_tokens=16)
+    run.step(17)
+    assert run.is_answered(short)
+    assert not run.events[long]
 
 
 def test_a_long_prompt_fills_its_steps_when_alone_and_beside_old_streams():

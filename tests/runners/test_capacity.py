@@ -22,13 +22,14 @@ def plan(context, free, gpu=False, sequence_bytes=0, layout=None, **options):
     )
 
 
-def test_a_cpu_gets_one_context(caplog):
-    assert plan(8190, 64 * GIB) == Capacity(blocks=256, context_length=8190, sequences=64, rows=256)
+def test_a_cpu_gets_one_context_and_some_spare_blocks(caplog):
+    assert plan(8190, 64 * GIB) == Capacity(blocks=256 + 32, context_length=8190, sequences=64, rows=256)
     assert not caplog.text
 
 
 def test_a_context_is_lowered_to_a_quarter_of_a_cpus_memory(caplog):
-    assert plan(131072, 4 * GIB).context_length == 8192
+    capacity = plan(131072, 4 * GIB)
+    assert (capacity.context_length, capacity.blocks) == (8192, 256 + 32)
     assert "from 131,072 to 8,192" in caplog.text
 
 
@@ -99,7 +100,7 @@ def test_states_leave_half_of_the_cache_to_blocks_and_limit_the_sequences(caplog
     capacity = plan(262_144, 8 * GIB, layout=HYBRID, max_sequences=64)
     assert (capacity.states, capacity.sequences) == (53, 19)
     assert capacity.blocks * 32 * HYBRID.full_bytes > GIB
-    assert HYBRID.bytes_of(capacity) <= 2 * GIB
+    assert HYBRID.bytes_of(capacity) <= 2 * GIB + 1024 * HYBRID.full_bytes  # with the spare blocks
     assert "At most 19 sequences" in caplog.text
 
 

@@ -33,7 +33,7 @@ def assert_refused(folder, cause, **options):
 
 
 @pytest.mark.parametrize("runner", ["fused", "paged", "per-sequence"])
-def test_the_default_cache_holds_one_context(tmp_path, runner):
+def test_the_default_cache_holds_one_context_and_an_eighth(tmp_path, runner):
     save_tiny_model(tmp_path, "qwen3")
     assert start(tmp_path, runner=runner).info == EngineInfo(
         device="cpu",
@@ -41,8 +41,8 @@ def test_the_default_cache_holds_one_context(tmp_path, runner):
         runner=runner,
         context_length=512,
         vocab_size=VOCAB,
-        kv_cache_tokens=512,
-        kv_cache_bytes=512 * 2 * 2 * 2 * 32 * 4,  # tokens, layers, keys and values, heads, head_dim, bytes
+        kv_cache_tokens=576,
+        kv_cache_bytes=576 * 2 * 2 * 2 * 32 * 4,  # tokens, layers, keys and values, heads, head_dim, bytes
     )
 
 

@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 _GIB = 2**30
 _DEFAULT_CONTEXT = 4096  # for an architecture with no limit of its own
 _SNAPSHOTS = 32  # state slots for the prefix cache, beside those that running sequences leave free
+_SPARE_BLOCKS = 32  # at most, beyond a CPU's one context, so that short requests run while a prompt fills that
 _FEWEST_STATES = 4  # slot 0, one sequence's two, and a snapshot
 
 
@@ -86,7 +87,9 @@ def plan_capacity(
             f"The context length is lowered from {context:,} to {blocks * BLOCK_SIZE:,} tokens, all that a KV cache of "
             f"{format_bytes(budget)} holds. --kv-cache-size sets its size."
         )
-        context = blocks * BLOCK_SIZE
+        context, context_blocks = blocks * BLOCK_SIZE, blocks
+    if not gpu and options.kv_cache_bytes is None:
+        blocks = max(blocks, context_blocks + min(context_blocks // 8, _SPARE_BLOCKS))
     return Capacity(blocks, context, sequences, rows, window_blocks, states, bool(options.kv_cache_dtype))
 
 
