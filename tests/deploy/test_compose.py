@@ -23,7 +23,7 @@ def test_the_gateway_finds_model_servers_that_can_be_scaled():
     assert services.keys() == {"gateway", "model-server"}
     gateway, server = running(services["gateway"]), running(services["model-server"])
     assert gateway["host"] == server["host"] == "0.0.0.0"
-    assert gateway["backends"] == [f"model-server:{server['port']}"]
+    assert gateway["backends"] == [f"model-server:{server['grpc_port']}"]
     assert (gateway["api_key"], gateway["backend_key"], server["api_key"]) == (("one", "two"), "inner", ("inner",))
     assert [(port["host_ip"], port["target"]) for port in services["gateway"]["ports"]] == [
         ("127.0.0.1", gateway["port"])

@@ -54,7 +54,7 @@ class Keys:
     def __init__(self, keys: Iterable[str], file: KeySource | None = None, admin_key: str | None = None) -> None:
         """The admin key opens a port that others guard, and does not guard one by itself."""
         self._file = file
-        self._given = {digest(key): Key(digest(key)) for key in keys if key}
+        self._given = {each: Key(each) for each in (digest(check_key(key)) for key in keys if key)}
         if admin_key and self:
             self._given[digest(admin_key)] = Key(digest(admin_key), "admin")
 
