@@ -1,6 +1,8 @@
 """A second start maps the packed model and skips the check at load, but only where the first one's result holds."""
 
 import json
+import logging
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -18,7 +20,7 @@ from tests.runners.driving import random_tokens, served_logprobs, start
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.errors import StartupError
 from tokenport_server.files import packed
-from tokenport_server.startup import loading, packed_cache, tiers
+from tokenport_server.startup import loading, packed_cache, progress, tiers
 
 
 @pytest.fixture
@@ -92,6 +94,15 @@ print(*{"transformers", "huggingface_hub", "torch._dynamo", "triton"} & sys.modu
 """
     command = [sys.executable, "-c", script, folder]
     assert subprocess.check_output(command, text=True).strip() == ""
+
+
+def test_a_slow_first_start_shows_its_progress(restart, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "tokenport_server.startup"):
+        restart()
+    shares = list(map(int, re.findall(r"Loading the weights: (\d+)%", caplog.text)))
+    assert shares == sorted(set(shares))
+    assert shares[0] < 10 < 90 < shares[-1]
 
 
 def other_config(folder, monkeypatch):

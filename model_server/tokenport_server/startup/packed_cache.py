@@ -82,7 +82,7 @@ class PackedCache:
             header = _Header(
                 loaded.facts, replace(program, arena=program.arena[:0]), orders, self._options.context_length
             )
-            self._file.write(program.arena, pickle.dumps(header), self._options.packed_cache_bytes)
+            self._file.write(program.arena, pickle.dumps(header), self._options.packed_cache_bytes or 0)
         except Exception as error:
             _log.warning(
                 f"The next start will be as slow, since the packed model cannot be kept in {self._file.path.parent}: "

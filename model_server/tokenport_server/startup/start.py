@@ -121,7 +121,7 @@ def start_runner(
     kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
     costs = step_costs(facts.runner, device) if options.speculation else ()
     runner = kind(model, sampler, adapters.slots, costs)
-    draft_model = drafting and drafting.draft_model(device, vocabulary(), draw)
+    draft_model = drafting.draft_model(device, vocabulary(), draw) if drafting else None
     if device.type == "cuda":
         with stage("for the largest step. Lower --step-tokens, --max-sequences or --kv-cache-size."):
             warm_up(runner, capacity)

@@ -120,7 +120,7 @@ def _race(scores: Pointer, weights: Pointer, size: int, floor: float, key: int) 
 
 
 @kernel
-def _uniform(token: int, key: int) -> float:
+def _uniform(token: int, key: int) -> np.float32:
     """numba widens every sum to 64 bits. Each cast lets LLVM keep it at 32."""
     bits = np.uint32(token * TOKEN_STEP + key * KEY_STEP)
     bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(FIRST_MIXER))
