@@ -322,7 +322,8 @@ class _Builder:
     def _pack(self, linear: Linear, expert: int = 0, gated: bool = False) -> list[Packed]:
         """A router and a table gain nothing from a faster layout, and float32 is asked for to be exact."""
         exact = linear.role in ("router", "table") or self._reader.dtype == torch.float32
-        return pack(self._arena, self._pieces(linear, expert, gated), gated=gated, exact=exact)
+        pieces = self._pieces(linear, expert, gated)
+        return pack(self._arena, pieces, gated=gated, exact=exact, head=linear.role == "head")
 
     def _pieces(self, linear: Linear, expert: int, gated: bool) -> Iterator[tuple[Tensor | Quantized, Tensor | None]]:
         size = round_up(-(-_PIECE // linear.inputs), STRIP) if linear.role in ("head", "table") else linear.outputs

@@ -51,15 +51,17 @@ def pack(
     *,
     gated: bool = False,
     exact: bool = False,
+    head: bool = False,
 ) -> list[Packed]:
     """From the weights and the bias of some outputs at a time. Neighbours that are held alike become one.
 
-    With `exact`, floats stay floats, and the activations that meet codes keep 16 bits and not 8.
+    With `exact`, floats stay floats, and the activations that meet codes keep 16 bits and not 8. They also do for a
+    `head` of 8-bit codes, where their rounding would otherwise be the largest error in a model's logits.
     """
     runs: list[tuple[Packed, NDArray[np.int32] | None, list[NDArray[np.float32]]]] = []
     first = 0
     for weight, bias in pieces:
-        layout, order = _layout_of(weight, exact), _order_of(weight)
+        layout, order = _layout_of(weight, exact, head), _order_of(weight)
         strips = layout.pack(weight, gated)
         last, its_order, biases = runs[-1] if runs else (None, None, [])
         alike = last and (last.layout, last.outputs % STRIP, bool(biases)) == (layout, 0, bias is not None)
@@ -90,9 +92,9 @@ def look_up(arena: Bytes, table: list[Packed], rows: NDArray[np.int32]) -> NDArr
     return values
 
 
-def _layout_of(weight: Tensor | Quantized, exact: bool) -> Layout:
+def _layout_of(weight: Tensor | Quantized, exact: bool, head: bool) -> Layout:
     if isinstance(weight, Quantized):
-        return Codes.of(weight, 2 if exact else 1)
+        return Codes.of(weight, 2 if exact or (head and (weight.width or weight.bits) == 8) else 1)
     if compiler.PAIR_PRODUCT and not exact and weight.dtype.itemsize == 2 and weight.shape[1] % words.GROUP == 0:
         return Words()
     return Floats(FORMATS[weight.dtype])
