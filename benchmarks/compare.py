@@ -50,7 +50,7 @@ def size(text: str) -> Size:
 def _workloads(options: argparse.Namespace) -> list[tuple[str, Size, Workload]]:
     tokens, few = options.output_tokens, min(options.output_tokens, 32)
     return [
-        *((STREAMS, n, Workload(n.value, n.value, output_tokens=tokens)) for n in options.streams),
+        *((STREAMS, n, Workload(n.value, n.value, options.input_tokens, tokens)) for n in options.streams),
         *((CONTEXT, n, Workload(1, 1, input_tokens=n.value, output_tokens=few)) for n in options.contexts),
         # Short prompts, so that the steady streams do not delay each other.
         *((_ARRIVING, n, Workload(4, 4, 16, tokens, long_prompts=2, long_tokens=n.value)) for n in options.arriving),
@@ -139,9 +139,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
     add = parser.add_argument
-    add("--streams", type=size, nargs="*", default=[Size(1), Size(4), Size(16)], help="each with 128 tokens in")
+    add("--streams", type=size, nargs="*", default=[Size(1), Size(4), Size(16)], help="how many at once")
     add("--contexts", type=size, nargs="*", default=[], help="one stream with a prompt of this length, and 32 out")
     add("--arriving", type=size, nargs="*", default=[], help="two prompts of this length arrive while 4 streams run")
+    add("--input-tokens", type=int, default=128, help="for each stream")
     add("--output-tokens", type=int, default=128, help="for each stream")
     add("--rounds", type=int, default=5)
     add("--json", type=Path, default=Path("bench.json"), help="every round's figures, written as it ends")
