@@ -7,6 +7,9 @@ the backend and the readers share the rest. If those cannot keep the rate up, go
 
 Exits with 1 unless every stream flows, a core relays 20,000 chunks a second, the first token comes under 2 ms later,
 and each worker stays under 200 MB.
+
+With --keys, it compares a gateway that has named keys and limits with one that has no keys. Both run at once on one
+core, with half of the streams each, so that a noisy host slows them alike. It exits with 1 if keys cost over 5%.
 """
 
 import argparse
@@ -15,10 +18,13 @@ import itertools
 import json
 import multiprocessing
 import operator
+import random
 import re
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -37,6 +43,7 @@ else:
     from uvloop import run
 
 _LEAST_CHUNKS_A_SECOND, _MOST_ADDED_MS, _MOST_MB = 20_000, 2, 200
+_LEAST_SHARE_WITH_KEYS, _KEYS = 0.95, 100
 _STAMP = re.compile(rb'"content":"([\d.]+)"')
 
 
@@ -93,9 +100,8 @@ def _serve_backend(port: int, rate: float, streams: int) -> None:
 
 def _post(tokens: int) -> bytes:
     body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": tokens})
-    return (
-        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
+    headers = f"Host: localhost\r\nAuthorization: Bearer sk-{random.randrange(_KEYS)}\r\nContent-Length: {len(body)}"
+    return f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
 
 class _Reader(asyncio.Protocol):
@@ -144,14 +150,38 @@ async def newcomer(gateway: Service) -> str:
     return f"{status} after {(time.perf_counter() - began) * 1000:.0f} ms"
 
 
-async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str, bool]:
-    """Returns whether each target was met."""
+async def _flowing(gateway: Service, streams: int) -> list[tuple[asyncio.Transport, _Reader]]:
     loop, (host, port) = asyncio.get_running_loop(), gateway.address.split(":")
     connections = [await loop.create_connection(_Reader, host, int(port)) for _ in range(streams)]
-    readers, family = [reader for _, reader in connections], gateway.family()
     async with asyncio.timeout(120):
-        while not all(reader.chunks for reader in readers):  # noqa: ASYNC110
+        while not all(reader.chunks for _, reader in connections):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
+    return connections
+
+
+async def share_with_keys(plain: Service, keyed: Service, streams: int, seconds: float) -> float:
+    """The second's chunks for a second of CPU time, over the first's."""
+    gateways = plain, keyed
+    opened = await asyncio.gather(_flowing(plain, streams // 2), _flowing(keyed, streams - streams // 2))
+
+    def totals() -> list[tuple[int, float]]:
+        times = [sum(sum(process.cpu_times()[:2]) for process in each.family()) for each in gateways]
+        return [(sum(reader.chunks for _, reader in each), spent) for each, spent in zip(opened, times, strict=True)]
+
+    await asyncio.sleep(1)
+    before = totals()
+    await asyncio.sleep(seconds)
+    rates = [(end[0] - start[0]) / (end[1] - start[1]) for start, end in zip(before, totals(), strict=True)]
+    print(f"A core relays:        {rates[0]:,.0f} chunks a second without keys, {rates[1]:,.0f} with them")
+    for transport, _ in itertools.chain(*opened):
+        transport.close()
+    return rates[1] / rates[0]
+
+
+async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str, bool]:
+    """Returns whether each target was met."""
+    connections = await _flowing(gateway, streams)
+    readers, family = [reader for _, reader in connections], gateway.family()
 
     def totals() -> tuple[float, float, float, list[int]]:
         times = [each.cpu_times() for each in family]
@@ -183,9 +213,13 @@ async def under_load(gateway: Service, streams: int, seconds: float) -> dict[str
     }
 
 
-def _pin(gateway: Service, backend: psutil.Process, workers: int) -> None:
+def _cores() -> list[int]:
+    return (psutil.Process().cpu_affinity() or []) if hasattr(psutil.Process, "cpu_affinity") else []
+
+
+def _pin(gateway: Service, backend: psutil.Process, workers: int, cores: list[int]) -> None:
     me = psutil.Process()
-    if hasattr(me, "cpu_affinity") and len(cores := me.cpu_affinity() or []) > workers:
+    if len(cores) > workers:
         for processes, share in ((gateway.family(), cores[:workers]), ([me, backend], cores[workers:])):
             for process in processes:
                 for thread in process.threads() if psutil.LINUX else ():  # there, each thread has its own
@@ -200,6 +234,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--mesh", action="store_true", help="as behind a proxy, where each delta is a gRPC message")
+    parser.add_argument("--keys", action="store_true", help="measure what named keys and limits cost")
     options, port = parser.parse_args(), free_port()
     backend = multiprocessing.get_context("spawn").Process(
         target=_serve_backend, args=(port, options.rate, options.streams)
@@ -209,7 +244,18 @@ def main() -> None:
         fleet.callback(backend.kill)
         flags = [f"--workers={options.workers}", "--grace-period=0", *["--mesh"] * options.mesh]
         gateway = fleet.gateway([f"127.0.0.1:{port}"], *flags)
-        _pin(gateway, psutil.Process(backend.pid), options.workers)
+        cores = _cores()
+        _pin(gateway, psutil.Process(backend.pid), options.workers, cores)
+        if options.keys:
+            keys = Path(fleet.enter_context(tempfile.TemporaryDirectory()), "keys")
+            limits = f"models=synthetic max-requests={options.streams} tokens-per-minute={10**9}"
+            keys.write_text("".join(f"sk-{n} name=team-{n} {limits}\n" for n in range(_KEYS)))
+            keyed = fleet.gateway([f"127.0.0.1:{port}"], *flags, f"--api-key-file={keys}")
+            _pin(keyed, psutil.Process(backend.pid), options.workers, cores)
+            without, with_them = (run(added_latency(each, f"127.0.0.1:{port}"))[1] for each in (gateway, keyed))
+            print(f"First token:          {without:.2f} ms without keys, {with_them:.2f} ms with them")
+            share = run(share_with_keys(gateway, keyed, options.streams, options.seconds))
+            sys.exit(0 if share >= _LEAST_SHARE_WITH_KEYS else f"Missed: keys leave {share:.0%} of the rate.")
         direct, relayed = run(added_latency(gateway, f"127.0.0.1:{port}"))
         print(
             f"First token:          {direct:.2f} ms direct, {relayed:.2f} ms relayed: {relayed - direct:.2f} ms added"
