@@ -68,7 +68,7 @@ func (c *pingedConn) Close() error {
 // watch closes the raw connection, since closing TLS would first try to write to the frozen peer.
 func (c *pingedConn) watch(raw net.Conn) {
 	for ; !c.closed.Load(); time.Sleep(tick) {
-		if quiet := c.quietTicks.Add(1); quiet > leftAtTick {
+		if quiet := c.quietTicks.Add(1); quiet >= leftAtTick {
 			raw.Close()
 			return
 		} else if quiet >= pingAtTick {

@@ -3,20 +3,23 @@
 import asyncio
 import time
 
+import pytest
+
 from tests.replicas.cluster import wait_until
 from tokenport_gateway.core import lag
 from tokenport_gateway.core.lag import Lag
 
 
-def test_one_long_pause_is_no_overload():
+@pytest.mark.parametrize(
+    ("ticks", "overloaded"),
+    [([30], False), ([0.15] * 50, False), ([0.3] * 5, True), ([0.8, 0] * 2, True), ([2] * 50 + [0] * 5, False)],
+    ids=["one pause", "busy", "late", "late by turns", "caught up"],
+)
+def test_overload_is_lateness_that_lasts(ticks, overloaded):
     watched = Lag()
-    for seconds_late in (30, 0, 1, 1, 1):
+    for seconds_late in ticks:
         watched.note(seconds_late)
-        assert not watched.overloaded
-    watched.note(1)
-    assert watched.overloaded
-    watched.note(0)
-    assert not watched.overloaded
+    assert watched.overloaded == overloaded
 
 
 def test_long_turns_of_the_loop_are_noticed(monkeypatch):

@@ -5,22 +5,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 _TICK_SECONDS = 0.05
-_LATE_SECONDS = 0.15
-_LATE_TICKS = 4  # in a row: one long pause, such as the collector's, is no overload
+_LATE_SECONDS = 0.2  # as a moving average, since a tick that falls between two batches is on time even under load
+_WEIGHT, _MOST_COUNTED_SECONDS = 0.25, 0.75  # so one pause, such as the collector's, is no overload however long
 
 
 class Lag:
     """Each turn of the event loop serves every stream that has a delta, so a timer is as late as their tokens are."""
 
     def __init__(self) -> None:
-        self._late_ticks = 0
+        self._seconds_late = 0.0
 
     @property
     def overloaded(self) -> bool:
-        return self._late_ticks >= _LATE_TICKS
+        return self._seconds_late > _LATE_SECONDS
 
     def note(self, seconds_late: float) -> None:
-        self._late_ticks = self._late_ticks + 1 if seconds_late > _LATE_SECONDS else 0
+        self._seconds_late += _WEIGHT * (min(seconds_late, _MOST_COUNTED_SECONDS) - self._seconds_late)
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
