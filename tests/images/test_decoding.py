@@ -41,6 +41,16 @@ def palette_with_a_hole():
     return image
 
 
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def with_long_note(kind, head):
+    """As editors keep their own document in a PNG. It comes both before the pixels and after them."""
+    file, note = saved(PICTURE), chunk(kind, head + zlib.compress(bytes(2**21)))
+    return file[:33] + note + file[33:-12] + note + file[-12:]
+
+
 FILES = {
     "png": (saved(PICTURE), PICTURE),
     "jpeg": (saved(PICTURE, "JPEG", quality=98, subsampling=0, progressive=True), PICTURE),
@@ -53,6 +63,9 @@ FILES = {
     "on its side": (saved(PICTURE.rotate(90, expand=True), "JPEG", exif=turned(6), quality=98, subsampling=0), PICTURE),
     "mirrored": (saved(PICTURE.transpose(Image.Transpose.FLIP_LEFT_RIGHT), exif=turned(2)), PICTURE),
     "odd tags": (saved(PICTURE, exif=b"Exif\0\0nonsense"), PICTURE),
+    "long note": (with_long_note(b"zTXt", b"Source\0\0"), PICTURE),
+    "long note in UTF-8": (with_long_note(b"iTXt", b"Source\0\1\0\0\0"), PICTURE),
+    "long profile": (with_long_note(b"iCCP", b"Printer\0\0"), PICTURE),
     "alpha": (saved(see_through("RGBA")), half_white(PICTURE)),
     "grey alpha": (saved(see_through("LA")), half_white(GREY)),
     "palette": (saved(palette_with_a_hole(), "GIF", transparency=255), half_white(PICTURE)),
@@ -66,6 +79,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_reads_as_it_is_shown(name):
     file, shown = FILES[name]
+    assert sorted(measure(file, 10**6)) == [60, 90]
     image = decode(file)
     assert (image.mode, image.size) == ("RGB", (90, 60))
     assert np.abs(np.asarray(image, float) - np.asarray(shown.convert("RGB"))).mean() < 2
@@ -77,11 +91,18 @@ def test_other_formats_are_not_opened(file):
         measure(file, 10**6)
 
 
-@pytest.mark.parametrize("side", [2000, 60_000])
-def test_too_many_pixels_are_refused_from_the_header(side):
-    file, header = saved(PICTURE), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+@pytest.mark.parametrize("size", [(2000, 2000), (60_000, 60_000), (10**6, 1), (1, 10**6)])
+def test_too_many_pixels_are_refused_from_the_header(size):
+    file, header = saved(PICTURE), chunk(b"IHDR", struct.pack(">IIBBBBB", *size, 8, 2, 0, 0, 0))
     with pytest.raises(BadImage, match="pixels"):
-        measure(file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:], 10**6)
+        measure(file[:8] + header + file[33:], 10**6)
+
+
+@pytest.mark.parametrize("name", ["jpeg", "two photos in one"])
+def test_a_jpeg_that_repeats_its_scans_is_refused_before_it_is_decoded(name):
+    file = FILES[name][0]
+    with pytest.raises(BadImage, match="scans"):
+        measure(file[:-2] + 100 * file[file.rindex(b"\xff\xda") : -2] + file[-2:], 10**6)
 
 
 @pytest.mark.parametrize("name", ["png", "jpeg", "webp"])

@@ -123,6 +123,7 @@ def test_an_allowed_host_is_fetched_from_and_may_redirect_to_itself(tiers, hosts
         ("http://{allowed}/gone", "404"),
         ("http://{allowed}/large", "--max-fetched-size"),
         ("http://{allowed}/slow", "--image-fetch-seconds"),
+        pytest.param("QUJD" * 5000, "Base64 goes in a data: URL", id="bare base64"),
         ("file://{file}", "opens no files"),
         ("{file}", "opens no files"),
     ],

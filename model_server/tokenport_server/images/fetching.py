@@ -8,6 +8,7 @@ from yarl import URL
 
 from tokenport_server.images.decoding import BadImage
 
+_LONGEST_ADDRESS = 16_384  # yarl keeps the last addresses that it has parsed, however long
 _MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 # A compressed body could unpack to any size.
@@ -16,6 +17,8 @@ _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "t
 
 def allowed_url(address: str, hosts: Collection[str]) -> URL:
     """A host without a port allows only the scheme's own."""
+    if len(address) > _LONGEST_ADDRESS:
+        raise BadImage(f"its address has over {_LONGEST_ADDRESS:,} characters. Base64 goes in a data: URL.")
     try:
         url = URL(address)
         name, port = (url.host_subcomponent or "").lower(), url.port
