@@ -73,12 +73,24 @@ def test_a_resumed_answer_finds_its_images_in_the_prompt_that_it_began_with(text
             resumed(first.prompt[:cut])
 
 
-def test_replicas_with_other_processors_have_other_fingerprints(checkpoint, text_layer, tmp_path):
+def test_an_answer_does_not_go_on_without_the_images_that_it_began_with(text_layer):
+    """Another replica may fail to fetch a skippable image, and then has a text in its place."""
+    model = text_layer("gemma3")
+    prompt = token_request(model, ("user", A)).prompt
+    resume = pb.Resume(fingerprint=model.fingerprint, prompt_token_ids=prompt, choices=[{"token_ids": [7]}])
+    with pytest.raises(RequestError, match=r"^Could not process image"):
+        token_request(model, ("user", "It was skipped."), resume=resume)
+
+
+def test_other_processors_have_other_fingerprints_and_share_no_cached_image(checkpoint, text_layer, tmp_path):
     copy = Checkpoint(shutil.copytree(checkpoint("gemma3").folder, tmp_path / "copy"), None, None)
     assert copy.served().fingerprint == text_layer("gemma3").fingerprint
     file = copy.folder / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"resample": 0}))
     assert copy.served().fingerprint != text_layer("gemma3").fingerprint
+    before, after = (token_request(model, ("user", A)).images[0] for model in (text_layer("gemma3"), copy.served()))
+    assert before.runs == after.runs
+    assert before.digest != after.digest
     file.unlink()
     assert copy.served().layout is None
 

@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 from tokenport._load import in_thread
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import IMAGE_REFUSED, Reason, RequestError
+from tokenport_server.files.fingerprint import short_digest
 from tokenport_server.images.decoding import BadImage, decode, measure
 from tokenport_server.images.layouts import Grid, Layout
 from tokenport_server.limits import RequestLimits
@@ -79,6 +80,7 @@ class ImageReader:
         files, tokens, context = {}, 0, model.info.context_length
         deadline = asyncio.get_running_loop().time() + self._limits.image_fetch_seconds
         fetchable = self._limits.max_fetched_size
+        salt += short_digest(vars(layout)).encode()  # a cache's folder outlives a change to the processor's settings
         for path in [path for path in parts if path not in images]:
             with refusing(path):
                 if (image := parts[path].image).HasField("url"):

@@ -111,7 +111,8 @@ class ServedModel:
         """Tokenize the prompt, fill in the defaults, and refuse what this model cannot take."""
         _check_ids(request.stop_token_ids, self.vocab_size, "stop_token_ids")
         _check_ids(request.logit_bias, self.vocab_size, "logit_bias")
-        resume, images = request.resume, self._image_writer(request.prompt)
+        resume = request.resume
+        images = self._image_writer(request.prompt, resume.prompt if resume else ())
         # A resumed chat is rendered again only to learn the order of its images.
         prompt = self._prompt_ids(request, images) if images or not resume else []
         prompt = self._resumed_prompt(resume) if resume else prompt
@@ -175,8 +176,9 @@ class ServedModel:
         _check_ids(ids, self.tokenizer.size, "token_ids")
         return self.tokenizer.decode(ids)
 
-    def _image_writer(self, prompt: Prompt) -> ImageWriter | None:
-        if self.layout and isinstance(prompt, Chat) and prompt.images:
+    def _image_writer(self, prompt: Prompt, resumed: Collection[int] = ()) -> ImageWriter | None:
+        """A `resumed` prompt may have the tokens of images that this replica has skipped, and must then be refused."""
+        if self.layout and isinstance(prompt, Chat) and (prompt.images or self.layout.token in resumed):
             return ImageWriter(self.layout, self.tokenizer, prompt.images)
         return None
 
