@@ -13,6 +13,8 @@ from click.testing import CliRunner
 from tests.gateway.scripted import MODEL, running_backend
 from tests.processes import Command
 from tokenport_cli.models import models
+from tokenport_server.errors import StartupError
+from tokenport_server.files.downloads import downloaded_models, remove_model
 from tokenport_server.files.locating import pick_gguf
 
 COMMIT = "1" * 40
@@ -82,6 +84,58 @@ def test_files_are_pulled_listed_and_removed(tokenport, tmp_path):
     assert [file.name for file in (tmp_path / "hub").rglob("*.gguf")] == ["m-Q4_K_M.gguf"]
     assert "frees 1.0 MB" in tokenport("models", "--remove", "org/m")
     assert not list((tmp_path / "hub").glob("models--*"))
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Puts a repository in the hub's cache. All have one commit, as a model and its copy do."""
+    monkeypatch.setattr("huggingface_hub.utils._cache_manager.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def cached(repository, *names):
+        root = tmp_path / "hub" / f"models--{repository.replace('/', '--')}"
+        (snapshot := root / "snapshots" / COMMIT).mkdir(parents=True)
+        (root / "blobs").mkdir()
+        for name in names:
+            (blob := root / "blobs" / name.encode().hex()).write_text(name)
+            (snapshot / name).symlink_to(blob)
+        return snapshot
+
+    return cached
+
+
+def on_this_machine():
+    return [model.name for model in downloaded_models()]
+
+
+def test_a_removal_spares_other_repositories_with_the_same_commit(cached):
+    names = [f"org/m{number}" for number in range(8)]
+    for name in names:
+        cached(name, "model.safetensors")
+    while names:
+        remove_model(names.pop())
+        assert on_this_machine() == names
+
+
+def test_a_checkpoint_goes_without_the_gguf_files_beside_it(cached):
+    cached("org/m", "config.json", "model.safetensors", "m-Q8_0.gguf")
+    assert on_this_machine() == ["org/m", "org/m:m-Q8_0.gguf"]
+    assert remove_model("org/m") == len("config.json" + "model.safetensors")
+    assert on_this_machine() == ["org/m:m-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(("choice", "words"), [("", "No file"), ("Q4_K_M", "Both"), ("K_M", "Both")])
+def test_a_removal_does_not_guess(cached, choice, words):
+    cached("org/m", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf")
+    with pytest.raises(StartupError, match=words):
+        remove_model(f"org/m:{choice}")
+    assert len(on_this_machine()) == 2
+
+
+def test_a_removal_spares_a_file_that_was_linked_into_the_cache(cached, tmp_path):
+    (own := tmp_path / "own.gguf").write_text("weights")
+    (cached("org/m", "m-Q8_0.gguf") / "m-F16.gguf").symlink_to(own)
+    remove_model("org/m:F16")
+    assert (on_this_machine(), own.exists()) == (["org/m:m-Q8_0.gguf"], True)
 
 
 @pytest.mark.slow
