@@ -1,7 +1,10 @@
 import json
+import sys
 import threading
 import tracemalloc
 from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
@@ -11,6 +14,8 @@ from tests.gateway.scripted import CRASH, HANG, HELLO, MODEL, Failure, running_b
 from tests.processes import SMALL_MODEL, Command
 from tokenport_cli.batch import batch
 from tokenport_cli.batch.files import open_results, read_rows
+from tokenport_cli.model_settings import model_options
+from tokenport_cli.serve import serve
 
 BUSY = Failure(grpc.StatusCode.RESOURCE_EXHAUSTED, "QUEUE_FULL")
 
@@ -136,6 +141,47 @@ def test_a_server_that_cannot_answer_leaves_the_rows_for_the_next_run(run, serve
     result = run(row("a"), "--patience=0.01")
     assert (result.exit_code, results_in(run.output)) == (1, [])
     assert "Run this again" in result.stderr
+
+
+def test_a_mistyped_model_flag_leaves_the_rows_for_the_next_run(run, backend):
+    backend.refuse = lambda r: Failure(grpc.StatusCode.NOT_FOUND, "MODEL_NOT_FOUND") if r.model != MODEL else None
+    assert "refuses --model" in run(row("a"), "--model=typo").stderr
+    assert run(row("a") + "\n" + row("b", body={"model": "typo", "messages": "Hi"})).exit_code == 0
+    assert {e["custom_id"]: e["response"]["status_code"] for e in results_in(run.output)} == {"a": 200, "b": 404}
+
+
+@pytest.mark.parametrize(("status", "words"), [(301, "redirects to"), (403, "refuses this caller")])
+def test_so_does_an_address_that_would_refuse_every_row(run, servers, status, words):
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Location", servers[1] + self.path)
+            self.end_headers()
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        result = run(row("a"), url=f"http://127.0.0.1:{proxy.server_port}")
+        proxy.shutdown()
+    assert (words in result.stderr, results_in(run.output)) == (True, [])
+
+
+@pytest.mark.parametrize("name", ["model", "model.gguf"])
+def test_a_model_that_is_started_from_a_path_answers_to_that_path(servers, backend, tmp_path, monkeypatch, name):
+    served = []
+
+    @contextmanager
+    def own_server(_, model, flags):
+        given = serve.make_context("serve", [*flags, "--", model]).params
+        served.append(model_options(given["model"], given["name"]).name)
+        yield servers[1], "key"
+
+    monkeypatch.setattr(sys.modules["tokenport_cli.batch"], "own_server", own_server)
+    (tmp_path / "model").mkdir()
+    (file := tmp_path / "in.jsonl").write_text(row("a"))
+    CliRunner().invoke(batch, [str(file), "--output", str(tmp_path / "out.jsonl"), "--model", str(tmp_path / name)])
+    assert [request.model for request in backend.requests] == served == [str(tmp_path / name)]
 
 
 @pytest.mark.parametrize("held", [row("a"), "notes", "notes\n"])

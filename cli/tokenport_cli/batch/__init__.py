@@ -64,7 +64,8 @@ def batch(
                 bodies = (row.body for row in read_rows(file) if isinstance(row, Request))
                 if not (served := model or next((body["model"] for body in bodies if body.get("model")), None)):
                     raise ValueError(f"No row of {file} names a model. Give --model or --url.")
-                url, api_key = cleanup.enter_context(own_server("serve", str(served), server_flags))
+                flags = (*server_flags, f"--name={served}")  # a folder or a file would go by less than its path
+                url, api_key = cleanup.enter_context(own_server("serve", str(served), flags))
             with tqdm(total=total, initial=total - waiting, unit="row", disable=None) as bar:
                 if waiting:
                     sender = Sender(str(url), api_key, model, patience, results, bar.update)

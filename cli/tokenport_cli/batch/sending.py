@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +14,10 @@ from tokenport_cli.batch.files import BadRow, Request, Results
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may take any time
 _UNAVAILABLE = (502, 503, 504)
+_REDIRECTS_TO_A_GET = (301, 302, 303)  # which loses the body
 _TRIES_AFTER_A_FAULT = 3  # a 500
 _LONGEST_PAUSE = 120
+_MODEL_REFUSED = re.compile(r'"model_not_(found|allowed)"')
 
 
 class Sender:
@@ -34,7 +37,7 @@ class Sender:
         self._down_since: float | None = None
 
     async def send_all(self, rows: Iterator[Request | BadRow], concurrency: int) -> None:
-        """Raises ValueError if the server stays down or refuses the key. Rows that it did not answer have no result."""
+        """Raises ValueError for a failure that is no row's own. Rows that were not answered then have no result."""
 
         async def work() -> None:
             for row in rows:
@@ -55,11 +58,17 @@ class Sender:
                 raise errors.exceptions[0] from None
 
     async def _check_address(self, session: aiohttp.ClientSession) -> None:
-        """Or a mistyped address would give every row a 404 for its result."""
+        """Or a mistyped address would give every row a refusal for its result, which no later run would replace."""
         try:
             async with session.get(f"{self._root}/v1/models") as response:
                 if response.status == 404:
                     raise ValueError(f"{self._root} has no /v1/models. Check --url.")
+                if response.status == 403:
+                    raise ValueError(
+                        f"{self._root} refuses this caller: {(await response.text(errors='replace'))[:300]}"
+                    )
+                if any(earlier.status in _REDIRECTS_TO_A_GET for earlier in response.history):
+                    raise ValueError(f"{self._root} redirects to {response.url.origin()}. Give --url the new address.")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ValueError(f"No server answers at {self._root}: {error}") from None
 
@@ -75,6 +84,8 @@ class Sender:
             else:
                 if status == 401:
                     raise ValueError("The server needs another key. Give it with --api-key or TOKENPORT_API_KEY.")
+                if self._model and status in (403, 404) and _MODEL_REFUSED.search(text):
+                    raise ValueError(f"The server refuses --model: {text[:300]}")
                 if status in _UNAVAILABLE:
                     self._note_outage(f"HTTP {status}: {text[:300]}")
                 else:
