@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,9 @@ def test_a_wrong_line_is_explained_without_its_words(text, words):
     assert "sesame" not in str(caught.value)
 
 
-def test_no_cut_of_a_rewritten_file_makes_a_key_shorter_or_freer(tmp_path):
-    whole = "sk-first name=a max-requests=20\nsk-other name=b models=m\n"
+@pytest.mark.parametrize("ending", ["\n", ""])
+def test_no_cut_of_a_rewritten_file_makes_a_key_shorter_or_freer(tmp_path, ending):
+    whole = "sk-first name=a max-requests=20\nsk-other name=b models=m" + ending
     (file := tmp_path / "keys").write_text(whole)
     good = KeyFile(str(file)).keys
     for length in range(len(whole)):
@@ -68,9 +70,26 @@ def test_no_cut_of_a_rewritten_file_makes_a_key_shorter_or_freer(tmp_path):
         except ValueError:
             assert keys.keys == good
         assert keys.keys.items() <= good.items()
-    file.write_text(f"{whole}sk-added")  # as some editors save it
+    file.write_text(f"{whole}\nsk-added")  # as some editors save it
     keys.reload()
     assert "sk-added" in keys.secrets
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_taken"),
+    [
+        ("a" * 40, "b", False),
+        ("a" * 40, "b" * 16, True),
+        ("old-key", "new", True),
+        ("key10\nkey1", "key10\nkey2\nkey1", True),
+    ],
+)
+def test_a_file_that_never_ends_its_last_line_may_change_but_not_to_a_stump(tmp_path, old, new, is_taken):
+    (file := tmp_path / "keys").write_text(new)
+    keys = KeyFile(str(file), old)
+    with suppress(ValueError):
+        keys.reload()
+    assert keys.secrets == (new if is_taken else old).split()
 
 
 def test_a_key_file_and_a_request_log_of_the_last_release_still_open(stack, tmp_path):

@@ -68,6 +68,16 @@ def test_a_key_uses_and_sees_only_its_models(server, stack):
     assert chat(server.http, "sk-own").json["model"] == "m"
 
 
+def test_an_error_does_not_show_a_key_the_models_of_others(server):
+    with Client(server.rpc, api_key="sk-narrow") as client, pytest.raises(TokenportError) as caught:
+        client.generate("a")
+    info = server.http.send("GET", "/tokenizer_info", None, bearer("sk-narrow"))
+    replies = info, chat(server.http, "sk-narrow"), chat(server.http, "sk-narrow", stream=True)
+    messages = {str(caught.value), *(reply.json["error"]["message"] for reply in replies)}
+    assert messages == {"That model is not served. This key's models are: other."}
+    assert chat(server.http, "sk-plain", model="other").json["error"]["message"].endswith("are: m.")
+
+
 def test_requests_at_once_are_limited_over_both_ports_and_others_notice_nothing(server, stack):
     held = held_chat(stack, server.http, "sk-single")
     assert held.caller.headers["x-ratelimit-remaining-requests"] == "0"

@@ -35,6 +35,12 @@ class Key:
             raise ModelNotAllowed(f"This key may not use {asked[:100]!r}. Its models are: {', '.join(self.models)}.")
         return asked or next(iter(self.models), "")
 
+    def not_found(self, message: str) -> str:
+        """A server's message for a missing model lists all that it has, which a key with its own list may not see."""
+        if not self.models:
+            return message
+        return f"That model is not served. This key's models are: {', '.join(self.models)}."
+
     def among(self, served: Iterable[Any]) -> list[Any]:
         """Those whose `name` it may use, its default first."""
         by_name = {model.name: model for model in served}

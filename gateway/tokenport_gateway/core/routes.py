@@ -10,8 +10,9 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from tokenport import UnavailableError
+from tokenport import ModelNotFoundError, UnavailableError
 from tokenport._access.limiter import Limiter
+from tokenport._keys import Key
 from tokenport._load import ByteBudget, Share, in_thread
 from tokenport._pool import Pool
 from tokenport_gateway.core.body import Body, parse
@@ -120,16 +121,18 @@ class Endpoint:
                 body = await context.compute(lambda: parse(raw, kind, self.limits))
             reply = await self.route.handler(body, context)
             if isinstance(reply, Streamed):
-                relay = Relay(reply.encoder, send, lambda error: self._explain(error, body))
+                relay = Relay(reply.encoder, send, lambda error: self._explain(error, body, scope["key"]))
                 return await relay.run(pool, reply.requests, self.ping_seconds)
             response = await json_response(reply)
         except Exception as error:
-            response = ErrorResponse(self._explain(error, body), self.route.error_shape)
+            response = ErrorResponse(self._explain(error, body, scope["key"]), self.route.error_shape)
         finally:
             pool.close()  # now, or the caller's next request might find this one still counted
         await response(scope, receive, send)
 
-    def _explain(self, error: Exception, body: Body) -> ApiError:
+    def _explain(self, error: Exception, body: Body, key: Key) -> ApiError:
+        if isinstance(error, ModelNotFoundError):
+            error = ModelNotFoundError(key.not_found(str(error)), reason=error.reason)
         is_own_doing = self.pool.draining and isinstance(error, UnavailableError)
         return shutting_down() if is_own_doing else explain(error, body.param)
 

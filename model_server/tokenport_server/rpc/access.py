@@ -81,6 +81,10 @@ class Callers:
         named = getattr(request, "tenant", "")
         try:
             yield hashlib.sha256((key.digest or bytes(32)) + named.encode()).digest() if key.digest or named else b""
+        except RequestError as error:
+            if error.reason != Reason.MODEL_NOT_FOUND:
+                raise
+            raise RequestError(key.not_found(str(error)), error.field, error.reason) from None
         finally:
             if lease:
                 self.limiter.release(lease)

@@ -11,6 +11,7 @@ from tokenport._keys import KEY_NAME, Key, check_key, digest
 
 _SETTINGS = ("name", "models", "max-requests", "tokens-per-minute")
 _SHAPE = f"After the key there may be only these, once each: {', '.join(f'{name}=' for name in _SETTINGS)}."
+_HARD_TO_GUESS = 16  # characters of a key
 
 
 class KeyFile:
@@ -60,11 +61,13 @@ class KeyFile:
 
         Many whole files have no last line end either, so the line must also be less than what is in force.
         """
-        *ended, _ = self.text.split("\n")
-        if not (last := text.rpartition("\n")[2].strip()):
+        last, lines = text.rpartition("\n")[2].strip(), [line.strip() for line in self.text.split("\n")]
+        if not last or last in lines:
             return False
-        begins_a_line = any(line.startswith(last) and line != last for line in map(str.strip, ended))
-        return begins_a_line or (self.text.endswith("\n") and len(last) < min(map(len, self.secrets)))
+        shortest = min(map(len, self.secrets))
+        if not self.text.endswith("\n"):  # its writer leaves the line end out, so only a far shorter key is a sign
+            shortest = min(shortest // 2, _HARD_TO_GUESS)
+        return len(last) < shortest or any(line.startswith(last) for line in lines)
 
 
 def _read_line(line: str) -> tuple[str, Key]:
