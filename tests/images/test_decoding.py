@@ -85,6 +85,17 @@ def test_a_file_reads_as_it_is_shown(name):
     assert np.abs(np.asarray(image, float) - np.asarray(shown.convert("RGB"))).mean() < 2
 
 
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "pixels", "key", "other"),
+    [(4, 0, "38", "0003", 0x88), (8, 0, "0308", "0003", 8), (16, 2, "1234" * 3 + "3434" * 3, "1234" * 3, 0x34)],
+)
+def test_a_pngs_transparent_colour_is_white_at_any_depth(bits, colour_type, pixels, key, other):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, bits, colour_type, 0, 0, 0))
+    body = chunk(b"tRNS", bytes.fromhex(key)) + chunk(b"IDAT", zlib.compress(bytes.fromhex("00" + pixels)))
+    file = saved(PICTURE)
+    assert np.asarray(decode(file[:8] + header + body + file[-12:])).tolist() == [[[255] * 3, [other] * 3]]
+
+
 @pytest.mark.parametrize("file", [b"", b"<svg/>", b"%!PS-Adobe-3.0 EPSF-3.0\n", saved(PICTURE, "TIFF")])
 def test_other_formats_are_not_opened(file):
     with pytest.raises(BadImage, match="not a PNG"):

@@ -14,6 +14,7 @@ _LONGEST_SIDE = 65_535  # only a PNG's can be longer, and resizing takes tens of
 _MOST_SCANS = 100  # of a JPEG. Each is a pass over all the pixels, and may take only a few bytes. Ten is usual.
 _SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_DEPTH_AT = 24
 # Pillow unpacks a colour profile and compressed notes as it opens a PNG, however many, and fails on a long one.
 _COMPRESSED_CHUNK = re.compile(rb"iCCP|zTXt|iTXt[^\0]{1,79}\0[^\0]")
 
@@ -42,6 +43,8 @@ def decode(data: bytes) -> Image.Image:
         opened.load()
         with suppress(Exception):  # a camera's odd tags are no reason to refuse its photo
             ImageOps.exif_transpose(opened, in_place=True)
+        if opened.format == "PNG" and opened.mode in ("L", "RGB") and "transparency" in opened.info:
+            opened.info["transparency"] = _eight_bit_key(opened.info["transparency"], bits=data[_PNG_DEPTH_AT])
         image = _eight_bit(opened) if opened.mode.startswith("I") else opened
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -54,6 +57,13 @@ def _eight_bit(grey: Image.Image) -> Image.Image:
 
     levels = np.asarray(grey)
     return Image.fromarray(np.where(levels == grey.info.get("transparency", -1), 255, levels >> 8).astype(np.uint8))
+
+
+def _eight_bit_key(key: int | tuple[int, ...], bits: int) -> int | tuple[int, ...]:
+    """The colour that stands for transparent. Pillow brings a PNG's pixels to 8 bits, and leaves this as it was."""
+    if isinstance(key, int):
+        return key * 255 // (2**bits - 1)
+    return tuple(level >> (bits - 8) for level in key)
 
 
 def _without_compressed_notes(png: bytes) -> bytes:
