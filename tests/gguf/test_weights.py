@@ -3,8 +3,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tests.gguf.files import round_like, write_model
-from tests.runners.driving import start
+from tests.runners.driving import describe_wrongly, start
 from tests.tiny_models import VOCAB, tiny_model
+from tokenport_server.decoder.description import Decoder
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
 
@@ -84,6 +85,12 @@ def test_a_file_of_mixed_types_runs_on_each_runner_and_says_what_is_widened(tmp_
     assert start(path, runner=runner).info.runner == runner
     assert ("widened" in caplog.text) == (runner != "fused")
     assert ("--engine llama.cpp" in caplog.text) == (runner != "fused")
+
+
+def test_the_check_at_load_sees_an_error_of_a_seventh_behind_8_bit_activations(tmp_path, monkeypatch, caplog):
+    describe_wrongly(monkeypatch, Decoder, logit_scale=1.135)
+    assert start(write_model(tmp_path / "x.gguf", tiny_model("llama"), Type.Q4_0)).info.runner == "paged"
+    assert "logits differ" in caplog.text
 
 
 def test_another_architecture_is_widened_through_transformers(tmp_path, caplog):

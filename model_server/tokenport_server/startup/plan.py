@@ -68,8 +68,8 @@ def reference_probe(plan: Plan, max_positions: int | None, device: torch.device,
         if not halves:
             model.model.layers[index] = _Skipped()
     fill(model, plan.source, torch.device("cpu"), dtype, packed=False)
-    # On a CPU, sums are as good as float32's, but 8-bit activations are no better than bfloat16's.
-    on_cpu = torch.bfloat16 if plan.quantized and dtype != torch.float32 else torch.float32
+    # On a CPU, sums are as good as float32's, but quantized weights meet 8-bit activations.
+    on_cpu = torch.int8 if plan.quantized and dtype != torch.float32 else torch.float32
     return Probe(model, max_positions, arithmetic=on_cpu if device.type == "cpu" else dtype)
 
 

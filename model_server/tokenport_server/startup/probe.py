@@ -32,7 +32,9 @@ _NOT_FINITE = "its logits are NaN or infinite. Its weights are damaged, or they 
 
 # The error that rounding explains, as a share of the logits' spread, by the dtype of the arithmetic.
 # On SmolLM2, bfloat16 rounding gives up to 0.04, and a wrong rope or one lost norm about 0.3.
-_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.15}
+# In the last layer alone, on SmolLM2 and Granite, 8-bit activations give up to 0.024, and a wrong rope 0.19 or more.
+# On a small random Qwen3.5 mixture, they give 0.084.
+_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.int8: 0.12, torch.bfloat16: 0.15}
 _INT8_TOLERANCE = 0.25  # bitsandbytes rounds activations by what else is in the step, which gives 0.09 on SmolLM2
 
 
