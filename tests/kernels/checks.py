@@ -242,11 +242,11 @@ class TritonChecks(KernelChecks):
     def test_pick_matches_the_reference(self, kernels, device):
         logits = torch.randn(6, 5000, generator=torch.Generator().manual_seed(0)).to(device) * 3
         logits[:2, :2100] = logits[:2, 4000:] = -torch.inf
-        floor_coldness_min_p_key = [
+        floor_inverse_temp_min_p_key = [
             [-torch.inf, -torch.inf, 5, -torch.inf, -torch.inf, -torch.inf],
             [1, 1e-30, 1, 1e30, 0.5, 1],
             [0, 0, 0, 0, 0.1, 0],
             [0, 2**24 - 1, 3, 5000, 70_000, -1],
         ]
-        settings = (logits.amax(1), *torch.tensor(floor_coldness_min_p_key, device=device))
+        settings = (logits.amax(1), *torch.tensor(floor_inverse_temp_min_p_key, device=device))
         assert kernels.pick(logits.clone(), *settings).tolist() == reference.pick(logits, *settings).tolist()

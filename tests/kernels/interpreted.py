@@ -141,11 +141,11 @@ class TestOffsets:
             monkeypatch.setattr(module, name, 32768)
         rows, kernels = 8300, TritonKernels()
         logits, ones = sparse(rows, 260_000, dtype=torch.float32), torch.ones(rows)
-        logits[-1, [5, 259_000, 259_999]] = torch.tensor([50.0, 49.0, 48.0])
+        logits[-1, [5, 259_000, 259_999]] = torch.tensor([49.0, 50.0, 48.0])
         top_k = np.full(rows, 2.0)
         floor = kernels.least_kept(logits, 50 * ones, ones, top_k, top_k * np.inf)
         assert floor[-1] == 49
-        assert kernels.pick(logits, 50 * ones, floor, ones, 0 * ones, 0.99 * ones)[-1] == 259_000
+        assert kernels.pick(logits, 50 * ones, floor, ones, 0 * ones, -ones)[-1] == 259_000
 
     def test_a_product_of_8_300_rows_and_260_000_outputs(self, randn, last_programs, monkeypatch):
         x, weight = randn(8300, 16), sparse(260_000, 16)

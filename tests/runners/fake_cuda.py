@@ -30,7 +30,7 @@ _OF_INT64 = {aten.index_copy_, aten.index_fill_, aten.gather, aten.scatter_}
 _INT32 = "positions slots tiles table_starts blocks merges members chosen choices orders starts sequences reads writes"
 _FLOAT32 = "logits rotations squares sinks partials log_sums choice_bias expert_scales weights low stream_scale"
 _RECURRENT = "ba histories states channel_bias log_rates step_bias"
-_SAMPLING = "top floor coldness min_p uniform goal sums totals"
+_SAMPLING = "top floor inverse_temp min_p uniform goal sums totals"
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 _POINTERS = {
     **dict.fromkeys(_INT32.split(), frozenset({torch.int32})),

@@ -220,27 +220,27 @@ def attend(
 
 
 def least_kept(
-    logits: Tensor, top: Tensor, coldness: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
+    logits: Tensor, top: Tensor, inverse_temp: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
 ) -> Tensor:
     ranked = np.flatnonzero(np.isfinite(top_k) | np.isfinite(top_p))
     counts = np.minimum(top_k[ranked], logits.shape[1]).astype(np.int64)
     rows, last = upload(np.array([ranked, counts - 1]), logits.device)
     mass = upload(top_p[ranked, None].astype(np.float32), logits.device)
     floor = torch.full_like(top, -torch.inf)
-    logits, top, coldness, last = logits[rows], top[rows, None], coldness[rows, None], last[:, None]
+    logits, top, inverse_temp, last = logits[rows], top[rows, None], inverse_temp[rows, None], last[:, None]
     ordered = logits.topk(int(counts.max()), dim=1).values
     # The total is over the whole row, since ties with the k-th logit count too.
     logits.masked_fill_(logits < ordered.gather(1, last), -torch.inf)
-    total = logits.sub_(top).mul_(coldness).exp_().sum(dim=1, keepdim=True)
-    sums = (ordered - top).mul_(coldness).exp_().cumsum(dim=1)
+    total = logits.sub_(top).mul_(inverse_temp).exp_().sum(dim=1, keepdim=True)
+    sums = (ordered - top).mul_(inverse_temp).exp_().cumsum(dim=1)
     short = (sums < mass * total).sum(dim=1, keepdim=True)
     floor[rows] = ordered.gather(1, short.minimum(last))[:, 0]
     return floor
 
 
-def pick(logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
+def pick(logits: Tensor, top: Tensor, floor: Tensor, inverse_temp: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
     dropped = logits < floor[:, None]
-    weights = logits.sub_(top[:, None]).mul_(coldness[:, None]).exp_()
+    weights = logits.sub_(top[:, None]).mul_(inverse_temp[:, None]).exp_()
     weights.masked_fill_(dropped | (weights < min_p[:, None]), 0)
     return weights.div_(_waits(key, logits.shape[1])).argmax(dim=1)
 

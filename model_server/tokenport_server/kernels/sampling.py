@@ -30,7 +30,7 @@ def draw(logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
         np.where(greedy, -1, np.floor(uniform * KEYS)),
         np.where(greedy, np.inf, -np.inf),
     ]
-    coldness, least_weight, key, floor = upload(np.array(columns, np.float32), logits.device)
+    inverse_temp, least_weight, key, floor = upload(np.array(columns, np.float32), logits.device)
     top = logits.amax(dim=1)  # NaN if the row has one
     floor = floor.minimum(top)
 
@@ -38,7 +38,7 @@ def draw(logits: Tensor, settings: NDArray[np.float64]) -> Tensor:
     top_k = np.where(~greedy & (top_k > 0) & (top_k < logits.shape[1]), top_k, np.inf)
     top_p = np.where(~greedy & (top_p < 1), top_p, np.inf)
     if np.isfinite([top_k, top_p]).any():
-        floor = floor.maximum(kernels.least_kept(logits, top, coldness, top_k, top_p))
+        floor = floor.maximum(kernels.least_kept(logits, top, inverse_temp, top_k, top_p))
 
-    tokens = kernels.pick(logits, top, floor, coldness, least_weight, key)
+    tokens = kernels.pick(logits, top, floor, inverse_temp, least_weight, key)
     return tokens.where(top.isfinite(), -1)

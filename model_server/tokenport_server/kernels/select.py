@@ -137,18 +137,20 @@ class Kernels(Protocol):
         """
 
     def least_kept(
-        self, logits: Tensor, top: Tensor, coldness: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
+        self, logits: Tensor, top: Tensor, inverse_temp: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
     ) -> Tensor:
         """Each row's lowest logit that passes top_k and then top_p, which are infinite where they filter nothing.
 
         Tokens weigh what they do in `pick`.
         """
 
-    def pick(self, logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
+    def pick(
+        self, logits: Tensor, top: Tensor, floor: Tensor, inverse_temp: Tensor, min_p: Tensor, key: Tensor
+    ) -> Tensor:
         """For each row, the token that wins the race of `noise`. With a negative key, the first of the heaviest.
 
-        A token weighs exp((logit - top) * coldness), or nothing if that is under `min_p` or its logit is under `floor`.
-        All but `logits`, which may be overwritten, are [rows].
+        A token weighs exp((logit - top) * inverse_temp), or nothing if that is under `min_p` or its logit is under
+        `floor`. All but `logits`, which may be overwritten, are [rows].
         """
 
 

@@ -19,7 +19,7 @@ _FIRST_SHIFT = tl.constexpr(28)
 
 
 def least_kept(
-    logits: Tensor, top: Tensor, coldness: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
+    logits: Tensor, top: Tensor, inverse_temp: Tensor, top_k: NDArray[np.float64], top_p: NDArray[np.float64]
 ) -> Tensor:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
@@ -34,17 +34,17 @@ def least_kept(
             goal = upload(wanted.astype(np.float32), logits.device)
             for shift in range(_FIRST_SHIFT.value, -1, -4):
                 _weigh[rows, chunks](
-                    logits, top, coldness, floor, goal, keys, sums, shift, by_weight, vocab, _CHUNK, _BLOCK
+                    logits, top, inverse_temp, floor, goal, keys, sums, shift, by_weight, vocab, _CHUNK, _BLOCK
                 )
                 _narrow[(rows,)](floor, goal, keys, sums, shift, by_weight, chunks, block, num_warps=1)
     return floor
 
 
-@triton.jit(do_not_specialize=["shift"], do_not_specialize_on_alignment=["coldness"])
+@triton.jit(do_not_specialize=["shift"], do_not_specialize_on_alignment=["inverse_temp"])
 def _weigh(
     logits: tl.tensor,
     top: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temp: tl.tensor,
     floor: tl.tensor,
     goal: tl.tensor,
     keys: tl.tensor,
@@ -66,7 +66,7 @@ def _weigh(
     for start in tl.static_range(0, CHUNK, BLOCK):
         token = chunk * CHUNK + start + tl.arange(0, BLOCK)[None, :]
         logit = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
-        weight = tl.exp((logit - tl.load(top + row)) * tl.load(coldness + row)) if BY_WEIGHT else 1.0
+        weight = tl.exp((logit - tl.load(top + row)) * tl.load(inverse_temp + row)) if BY_WEIGHT else 1.0
         totals = tl.where(logit >= pivot, totals + weight, totals)
     tl.store(sums + (row * tl.num_programs(1) + chunk) * _PIVOTS + digit, tl.sum(totals, 1))
 

@@ -8,18 +8,18 @@ from torch import Tensor
 from tokenport_server.kernels import noise
 
 _CHUNK = 2048
-_SETTINGS = ["top", "floor", "coldness", "min_p", "keys"]  # views whose alignment changes with the number of rows
+_SETTINGS = ["top", "floor", "inverse_temp", "min_p", "keys"]  # views whose alignment changes with the number of rows
 _TOKEN_STEP, _KEY_STEP = tl.constexpr(noise.TOKEN_STEP), tl.constexpr(noise.KEY_STEP)
 _FIRST_MIXER, _SECOND_MIXER = tl.constexpr(noise.FIRST_MIXER), tl.constexpr(noise.SECOND_MIXER)
 _UNIT, _BELOW_ONE = tl.constexpr(noise.UNIT), tl.constexpr(noise.BELOW_ONE)
 
 
-def pick(logits: Tensor, top: Tensor, floor: Tensor, coldness: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
+def pick(logits: Tensor, top: Tensor, floor: Tensor, inverse_temp: Tensor, min_p: Tensor, key: Tensor) -> Tensor:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
     speeds, winners = logits.new_empty(rows, chunks), logits.new_empty(rows, chunks, dtype=torch.int64)
     with torch.cuda.device_of(logits):
-        _race[rows, chunks](logits, top, floor, coldness, min_p, key, speeds, winners, vocab, _CHUNK, chunks)
+        _race[rows, chunks](logits, top, floor, inverse_temp, min_p, key, speeds, winners, vocab, _CHUNK, chunks)
     return winners.gather(1, speeds.argmax(dim=1, keepdim=True))[:, 0]
 
 
@@ -28,7 +28,7 @@ def _race(
     logits: tl.tensor,
     top: tl.tensor,
     floor: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temp: tl.tensor,
     min_p: tl.tensor,
     keys: tl.tensor,
     speeds: tl.tensor,
@@ -40,7 +40,7 @@ def _race(
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     logit = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
-    weights = tl.exp((logit - tl.load(top + row)) * tl.load(coldness + row))
+    weights = tl.exp((logit - tl.load(top + row)) * tl.load(inverse_temp + row))
     weights = tl.where((logit >= tl.load(floor + row)) & (weights >= tl.load(min_p + row)), weights, 0.0)
     key = tl.load(keys + row)
     speed = weights / tl.where(key < 0, 1.0, _waits(token, tl.maximum(key, 0.0)))
