@@ -1,5 +1,6 @@
 """Makes an image's embeddings with transformers' processor and vision tower, which load when the first image comes."""
 
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -63,6 +64,7 @@ class LazyTower:
         encoder = ImageEncoder(self._folder, self.layout, self._device, self._dtype)
         self._check_files()
         self._encoder = encoder
+        gc.freeze()  # or a full collection would walk all of transformers between two tokens
         return encoder
 
     def _check_files(self) -> None:
