@@ -118,7 +118,8 @@ async def test_a_slow_reader_goes_back_to_its_own_stream_and_loses_nothing(model
 
 
 @with_fleet
-async def test_a_feed_that_is_not_read_holds_one_delta_and_cuts_its_call_off(model):
+async def test_a_feed_that_is_not_read_holds_one_delta_and_cuts_its_call_off(model, monkeypatch):
+    monkeypatch.setattr(feeds, "_MOST_UNCOLLECTED", 2)
     replica = await model.add(limits=RequestLimits(stall_seconds=1))
     async with grpc.aio.insecure_channel(replica.address) as channel:
         stub = InferenceServiceStub(channel)
@@ -127,6 +128,8 @@ async def test_a_feed_that_is_not_read_holds_one_delta_and_cuts_its_call_off(mod
         with pytest.raises(grpc.RpcError, match="not read"):
             async for _ in stub.GenerateStream(request(**ENDLESS), metadata=[("tokenport-feed", "mine/7")]):
                 pass
+        later = stub.GenerateStream(request(**LONG), metadata=[("tokenport-feed", "mine/8")])
+        assert {event.WhichOneof("event") async for event in later} == {"accepted", "delta", "usage"}
         await opened.read()
         await opened.write(pb.FeedRequest())
         events = map(pb.GenerateStreamResponse.FromString, (await opened.read()).events)

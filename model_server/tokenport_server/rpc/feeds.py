@@ -14,6 +14,7 @@ from tokenport_server.errors import RequestError
 from tokenport_server.rpc.status import Context
 
 _MOVED = pb.GenerateStreamResponse(moved=pb.Moved())
+_MOST_UNCOLLECTED = 2**13  # events. What a call leaves on a feed outlasts it, so past that no call joins.
 
 
 class _Feed:
@@ -22,6 +23,9 @@ class _Feed:
         self.collected = asyncio.Event()  # replaced with each batch
         self._batch = pb.FeedResponse()
         self._filled = asyncio.Event()
+
+    def takes(self, number: int) -> bool:
+        return number not in self.writers and len(self._batch.calls) < _MOST_UNCOLLECTED
 
     def add(self, number: int, event: pb.GenerateStreamResponse) -> None:
         self._batch.calls.append(number)
@@ -71,7 +75,7 @@ class FeedWriter:
 
     async def _join(self) -> _Feed | None:
         feed = self._feeds.get(self._feed_id)
-        if feed is None or self._number in feed.writers:
+        if feed is None or not feed.takes(self._number):
             return None
         self._feed, feed.writers[self._number] = feed, self
         await self._context.write(_MOVED)
