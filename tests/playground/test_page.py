@@ -103,6 +103,11 @@ def test_only_models_that_may_chat_are_offered(visit, api, backend):
     assert page.locator("#model option").all_text_contents() == ["unloaded", MODEL]
 
 
+def test_a_key_with_no_served_model_is_told_so(visit, api, backend):
+    backend.kinds = {}
+    assert alert(visit(api.url)) == "This server has no model that this key may use."
+
+
 def test_markup_stays_text_wherever_it_is_written(page, backend):
     text = f"{MARKUP}\n\nInline {MARKUP}\n\n- {MARKUP}\n\n| a |\n|---|\n| {MARKUP} |\n\n```\n{MARKUP}\n```"
     call = {"id": "c", "name": MARKUP, "arguments": MARKUP}

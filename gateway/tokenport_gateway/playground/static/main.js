@@ -189,6 +189,7 @@ function following(change) {
 async function fillModels(lastProblem) {
   try {
     const models = await listModels();
+    if (!models.length) throw new Error("This server has no model that this key may use.");
     const chatting = models.filter(({ kind }) => !kind || kind === "generation"); // an unloaded one has no kind yet
     byId("model").replaceChildren(...chatting.map(({ id }) => new Option(id, id, false, id === recalled.settings?.model)));
     if (!chatting.length) report(`${models[0].id} is for ${models[0].kind}. This server has no model to chat with.`);
