@@ -198,6 +198,20 @@ def test_reasoning_is_folded_and_tool_calls_take_results(page, backend):
     assert [(turn.tool_call_id, turn.content[0].text) for turn in chat.messages[2:]] == [("c1", "snow"), ("c2", "fog")]
 
 
+def test_a_forced_call_is_answered_in_text_once_it_has_its_results(page, backend):
+    page.get_by_label("Tools").fill(json.dumps([{"name": "weather", "parameters": CITY}]))
+    page.get_by_label("Tool choice").select_option("required")
+    backend.script = THINKS_AND_CALLS
+    for box in ask(page, "Weather?").get_by_label("Result of weather").all():
+        box.fill("snow")
+    backend.script = HELLO
+    page.get_by_role("button", name="Send results").click()
+    page.locator(".assistant[aria-busy=false]").nth(1).wait_for()
+    ask(page, "And tomorrow?")
+    forced, in_text = pb.TOOL_CHOICE_REQUIRED, pb.TOOL_CHOICE_NONE
+    assert [request.chat.tool_choice for request in backend.requests] == [forced, in_text, forced]
+
+
 def test_tokens_are_coloured_by_probability(page, backend):
     chances = {b"<b>": 0.95, b" caf\xc3": 0.5, b"\xa9": 0.02}
     other = [{"token": b"No", "logprob": math.log(0.04)}]
