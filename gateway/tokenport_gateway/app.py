@@ -22,7 +22,7 @@ from tokenport_gateway.core.edge import Edge
 from tokenport_gateway.core.errors import ApiError, ErrorShape, openai_error
 from tokenport_gateway.core.intake import Garbage, Refusal
 from tokenport_gateway.core.lag import Lag
-from tokenport_gateway.core.metrics import Figures
+from tokenport_gateway.core.metrics import Metrics
 from tokenport_gateway.core.openapi import documentation
 from tokenport_gateway.core.routes import Endpoint, Route
 from tokenport_gateway.core.scrape import Neighbours, Scrape
@@ -46,9 +46,9 @@ def create_app(
     limiter: Limiter,
     reloader: Reloader,
 ) -> ASGIApp:
-    routes, figures, lag = (*ROUTES, shutdown), Figures(), Lag()
+    routes, metrics, lag = (*ROUTES, shutdown), Metrics(), Lag()
     scrape, shared = (
-        Scrape(figures, pool, neighbours),
+        Scrape(metrics, pool, neighbours),
         (ByteBudget(limits.max_total_body_size), Garbage(), lag, limiter),
     )
 
@@ -67,7 +67,7 @@ def create_app(
         lifespan=lifespan,
     )
     guarded = Playground(KeyCheck(app, keys, _error_shape), grpc_port)
-    return Watch(Edge(guarded, cors_origins, hosts, _error_shape, has_keys=bool(keys)), app.routes, figures)
+    return Watch(Edge(guarded, cors_origins, hosts, _error_shape, has_keys=bool(keys)), app.routes, metrics)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -10,7 +10,7 @@ from tokenport_telemetry.metrics import Durations, KeyCounts, Labels, counter, f
 _NAME = "tokenport_gateway"
 
 
-class Figures:
+class Metrics:
     def __init__(self) -> None:
         self._requests: Counter[Labels] = Counter()
         self._errors: Counter[Labels] = Counter()

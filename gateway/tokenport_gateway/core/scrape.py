@@ -1,4 +1,4 @@
-"""GET /metrics: this process's figures, with those of the other workers and of a model server beside it."""
+"""GET /metrics: this process's metrics, with those of the other workers and of a model server beside it."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenport._pool import Pool
-from tokenport_gateway.core.metrics import Figures
+from tokenport_gateway.core.metrics import Metrics
 from tokenport_telemetry.metrics import CONTENT_TYPE, gauge, render
 
 _SHARE_SECONDS = 1
@@ -26,13 +26,13 @@ _FETCH_SECONDS = 3
 class Neighbours:
     """The other processes that one /metrics speaks for."""
 
-    workers_folder: Path | None = None  # each worker keeps its figures in a file here
+    workers_folder: Path | None = None  # each worker keeps its metrics in a file here
     model_server_port: int | None = None  # on the loopback, under `tokenport serve`
 
 
 class Scrape:
-    def __init__(self, figures: Figures, pool: Pool, neighbours: Neighbours) -> None:
-        self._figures = figures
+    def __init__(self, metrics: Metrics, pool: Pool, neighbours: Neighbours) -> None:
+        self._metrics = metrics
         self._pool = pool
         self._folder, self._port = neighbours.workers_folder, neighbours.model_server_port
 
@@ -41,14 +41,14 @@ class Scrape:
             self._share(self._folder)  # only files are added up, so no counter falls when another worker is asked
             families = await asyncio.to_thread(_add_up, self._folder)
         else:
-            families = self._figures.families()
+            families = self._metrics.families()
         ready = gauge("tokenport_gateway_ready_replicas", "Model servers in use.", (), {(): self._pool.ready_replicas})
         beside = await asyncio.to_thread(_fetch, self._port) if self._port else b""
         return Response(render([*families, ready]) + beside, media_type=CONTENT_TYPE)
 
     @asynccontextmanager
     async def sharing(self) -> AsyncIterator[None]:
-        """While this lasts, the other workers see this one's figures."""
+        """While this lasts, the other workers see this one's metrics."""
 
         async def keep_sharing() -> None:
             while self._folder:
@@ -64,7 +64,7 @@ class Scrape:
     def _share(self, folder: Path) -> None:
         draft = folder / f"{os.getpid()}.draft"
         with suppress(OSError):  # Windows cannot replace a file that is being read; the next turn will
-            draft.write_bytes(render(self._figures.families()))
+            draft.write_bytes(render(self._metrics.families()))
             draft.replace(draft.with_suffix(".prom"))
 
 

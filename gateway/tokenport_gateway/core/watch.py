@@ -1,4 +1,4 @@
-"""Each request's figures, span and log line. None of them holds anything that a caller wrote."""
+"""Each request's metrics, span and log line. None of them holds anything that a caller wrote."""
 
 import logging
 from collections.abc import Awaitable, Sequence
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenport._keys import ANYONE, NAME_METADATA
 from tokenport._pool import PoolOptions
-from tokenport_gateway.core.metrics import Figures
+from tokenport_gateway.core.metrics import Metrics
 from tokenport_telemetry.logs import json_logs
 from tokenport_telemetry.metrics import Pace
 from tokenport_telemetry.tracing import start_tracing
@@ -27,9 +27,9 @@ class Visit:
     """One request. The pool's hooks are given no arguments, so they find it through the task's context."""
 
     def __init__(self, scope: Scope, watch: "Watch") -> None:
-        self.scope, self.figures = scope, watch.figures
+        self.scope, self.metrics = scope, watch.metrics
         self.start = perf_counter()
-        self.pace = Pace(self.start, self.figures.first_tokens, self.figures.gaps)
+        self.pace = Pace(self.start, self.metrics.first_tokens, self.metrics.gaps)
         self.span = watch.tracer.begin("HTTP", Headers(scope=scope)) if watch.tracer else None
         self.status = _CALLER_LEFT
         self.finished = False
@@ -66,7 +66,7 @@ def watched(options: PoolOptions) -> PoolOptions:
 def _note_resume() -> None:
     visit = _visit.get()
     visit.resumes += 1
-    visit.figures.resumes += 1
+    visit.metrics.resumes += 1
     if visit.span:
         visit.span.mark("resumed")
 
@@ -82,11 +82,11 @@ def _hop_metadata() -> tuple[tuple[str, str], ...]:
 class Watch:
     """Goes around `Edge`, so that it sees the requests which that refuses."""
 
-    def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute], figures: Figures) -> None:
+    def __init__(self, app: ASGIApp, routes: Sequence[BaseRoute], metrics: Metrics) -> None:
         self._app = app
         self._routes = [route for route in routes if isinstance(route, Route)]
         self._logged = json_logs()
-        self.figures = figures
+        self.metrics = metrics
         self.tracer = start_tracing("tokenport-gateway")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -105,11 +105,11 @@ class Watch:
             return send(message)
 
         token = _visit.set(visit)
-        self.figures.open_requests += 1
+        self.metrics.open_requests += 1
         try:
             await self._app(visit.scope, receive, noting)
         finally:
-            self.figures.open_requests -= 1
+            self.metrics.open_requests -= 1
             _visit.reset(token)
             self._end(visit)
 
@@ -117,8 +117,8 @@ class Watch:
         scope, span, seconds = visit.scope, visit.span, perf_counter() - visit.start
         route = next((each.path for each in self._routes if each.path_regex.match(scope["path"])), "other")
         status = visit.status if visit.finished or visit.error else _CALLER_LEFT
-        self.figures.count(route, status, visit.error, seconds)
-        self.figures.keys.count(visit.key_name, str(status), visit.prompt_tokens, visit.completion_tokens)
+        self.metrics.count(route, status, visit.error, seconds)
+        self.metrics.keys.count(visit.key_name, str(status), visit.prompt_tokens, visit.completion_tokens)
         if span:
             attributes = {
                 "http.request.method": scope["method"],

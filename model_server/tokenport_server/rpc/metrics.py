@@ -30,7 +30,7 @@ _OF_AN_ENGINE = (
 )
 
 
-class Figures:
+class Metrics:
     """Each is keyed by its labels, the model first."""
 
     def __init__(self) -> None:

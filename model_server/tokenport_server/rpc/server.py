@@ -88,7 +88,7 @@ class RpcServer:
     async def scrape(self) -> bytes:
         """Every metric, in Prometheus's text format."""
         footprint = await asyncio.to_thread(processes)
-        return render([*self._watch.figures.families(self._catalog.listings(), self._admission.waiting), *footprint])
+        return render([*self._watch.metrics.families(self._catalog.listings(), self._admission.waiting), *footprint])
 
     async def stop(self) -> None:
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))

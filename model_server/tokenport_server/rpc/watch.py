@@ -1,4 +1,4 @@
-"""Each call's figures, span and line in the request log."""
+"""Each call's metrics, span and line in the request log."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError
-from tokenport_server.rpc.metrics import Figures
+from tokenport_server.rpc.metrics import Metrics
 from tokenport_server.rpc.request_log import Record, RequestLog
 from tokenport_server.rpc.status import Context
 from tokenport_server.text.answer import AnswerEvent, Delta, Usage
@@ -25,8 +25,8 @@ _LONGEST_ID = 256
 class Call:
     """One call. The service sets `model` once the catalog has found it, so it is never a caller's own text."""
 
-    def __init__(self, figures: Figures, request_id: str, record: Record | None) -> None:
-        self._figures = figures
+    def __init__(self, metrics: Metrics, request_id: str, record: Record | None) -> None:
+        self._metrics = metrics
         self._pace: Pace | None = None
         self.start = perf_counter()
         self.request_id = request_id
@@ -43,14 +43,14 @@ class Call:
         return self.usage.prompt_tokens or self.prompt_tokens, self.usage.completion_tokens or self._made_tokens
 
     def note(self, events: list[AnswerEvent]) -> None:
-        figures, model = self._figures, (self.model,)
+        metrics, model = self._metrics, (self.model,)
         if self._pace is None:
-            self._pace = Pace(self.start, figures.first_tokens[model], figures.gaps[model])
+            self._pace = Pace(self.start, metrics.first_tokens[model], metrics.gaps[model])
         for event in events:
             if isinstance(event, Delta):
                 if event.token_ids:
                     self._pace.tick(event.index)
-                    figures.generated_tokens[model] += len(event.token_ids)
+                    metrics.generated_tokens[model] += len(event.token_ids)
                     self._made_tokens += len(event.token_ids)
             elif isinstance(event, Usage):
                 self.usage = event
@@ -64,7 +64,7 @@ class Watch:
     def __init__(self, request_log: RequestLog | None) -> None:
         self._request_log = request_log
         self._tracer = start_tracing("tokenport-model-server")
-        self.figures = Figures()
+        self.metrics = Metrics()
 
     @contextmanager
     def call(self, name: str, request: Message, context: Context) -> Iterator[Call]:
@@ -74,7 +74,7 @@ class Watch:
         span = self._tracer.begin(name, metadata) if self._tracer else None
         trace_id = span.trace_id if span else None
         record = self._request_log.record(name, request, request_id, trace_id) if self._request_log else None
-        call, status = Call(self.figures, request_id, record), "OK"
+        call, status = Call(self.metrics, request_id, record), "OK"
         try:
             yield call
         except BaseException as error:
@@ -91,20 +91,20 @@ class Watch:
 
     def count_refusal(self, reason: Reason) -> None:
         """Of a call whose request was never read."""
-        self.figures.requests["", "", reason] += 1
+        self.metrics.requests["", "", reason] += 1
 
     async def close(self) -> None:
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
 
     def _count(self, name: str, call: Call, status: str) -> None:
-        figures = self.figures
-        figures.requests[call.model, name, status] += 1
-        figures.keys.count(call.key_name, status, *call.tokens)
-        figures.durations[call.model, name].add(perf_counter() - call.start)
+        metrics = self.metrics
+        metrics.requests[call.model, name, status] += 1
+        metrics.keys.count(call.key_name, status, *call.tokens)
+        metrics.durations[call.model, name].add(perf_counter() - call.start)
         if call.usage.prompt_tokens:
-            figures.prompt_tokens[call.model,] += call.usage.prompt_tokens
-            figures.cached_tokens[call.model,] += call.usage.cached_tokens
+            metrics.prompt_tokens[call.model,] += call.usage.prompt_tokens
+            metrics.cached_tokens[call.model,] += call.usage.cached_tokens
 
 
 def _attributes(call: Call, status: str) -> dict[str, str | float | None]:

@@ -1,6 +1,7 @@
 """What a step of 1, 2, 3... rows takes, relative to one row. The engine weighs a draft's chances against this.
 
-The figures are fixed, so that the same requests are always planned in the same steps. They err toward dear rows.
+The figures are fixed, so that the same requests are always planned in the same steps. They overestimate a row's cost,
+so that drafting stays rare where it may not pay.
 """
 
 import torch
