@@ -7,21 +7,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.adapters.making import lora, save_adapter
 from tests.decoder.cases import CASES, case_model, described
 from tests.kernels.batches import with_room_for_states, with_states
 from tests.runners.driving import random_tokens
-from tests.tiny_models import tiny_model
-from tokenport_server.decoder.contract import Capacity
+from tests.tiny_models import SIZES, tiny_model
+from tokenport_server.decoder.contract import CacheLayout, Capacity
 from tokenport_server.decoder.description import Attention, Mlp, find
 from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.decoder.families.table import describe
 from tokenport_server.decoder.reader import Reader, join_terms
 from tokenport_server.decoder.shard import shard
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.quantized import quantize
+from tokenport_server.startup.parallel import joint_layout
 from tokenport_server.weights.lora import linear_shapes, read_lora
 from tokenport_server.weights.quantized.fp8 import round_to_fp8
 from tokenport_server.weights.source import Stored, held_source
@@ -107,6 +110,17 @@ def test_every_family_is_sharded(tmp_path, name):
     """With three ranks, two hold the same KV head."""
     model = case_model(name)
     _assert_shards_sum_to_the_whole(model, held_source(model.state_dict()), _terms(tmp_path, model), 3)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_ranks_that_share_a_memory_count_their_states_apart_from_their_keys(name):
+    """The first of two ranks has two of three KV heads, and half of each state."""
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 4} if name == "qwen3_5_text" else {}
+    config = AutoConfig.for_model(name, **SIZES | CASES[name][1] | _SIZES | heads | {"hidden_size": 2304})
+    shards = [shard(describe(config, 128, tied=False), rank, 2) for rank in range(2)]
+    first = CacheLayout(full_bytes=200, state_bytes=1000)
+    assert joint_layout(first, shards) == CacheLayout(full_bytes=300, state_bytes=2000)
+    assert joint_layout(first, shards[:1]) == first
 
 
 def test_every_count_of_ranks_up_to_the_heads_covers_each_head_once():

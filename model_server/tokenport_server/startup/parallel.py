@@ -16,7 +16,7 @@ import torch
 import torch.distributed
 
 from tokenport_server.decoder.contract import CacheLayout, Capacity
-from tokenport_server.decoder.description import Attention, Decoder, find
+from tokenport_server.decoder.description import Attention, Convolution, Decoder, DeltaNet, find
 from tokenport_server.decoder.reader import Reader
 from tokenport_server.decoder.shard import shard
 from tokenport_server.engine.blocks import Kind
@@ -98,9 +98,25 @@ def start_ranks(
         followers.close()
         raise
     # A GPU holds only its own rank's cache, and the first has the largest. On a CPU all share one memory.
-    widths = [sum(each.kv_heads * each.head_dim for each in find(Attention, own.whole)) for own in orders]
-    share = sum(widths) / widths[0] if device.type == "cpu" else 1
-    return ParallelDecoder(first, followers, share)
+    counted = orders if device.type == "cpu" else orders[:1]
+    return ParallelDecoder(first, followers, [own.whole for own in counted])
+
+
+def joint_layout(first: CacheLayout, shards: list[Decoder]) -> CacheLayout:
+    """Of some ranks together, from the first one's. Each kind of cache is split in its own proportions."""
+    sizes = first.full_bytes, first.window_bytes, first.state_bytes
+    counts = zip(*map(_cached_numbers, shards), strict=True)
+    full, window, state = (size and size * sum(own) // own[0] for size, own in zip(sizes, counts, strict=True))
+    return CacheLayout(full, window, first.window, state)
+
+
+def _cached_numbers(decoder: Decoder) -> tuple[int, int, int]:
+    """By kind: a token's keys in the full layers and in those with a window, and a state."""
+    storing = (each for each in find(Attention, decoder) if not each.borrows)
+    keys = CacheLayout.of((each.window, each.kv_heads * each.head_dim) for each in storing)
+    histories = sum(each.channels * (each.width - 1) for each in find(Convolution, decoder))
+    matrices = sum(each.value_heads * each.key_dim * each.value_dim for each in find(DeltaNet, decoder))
+    return keys.full_bytes, keys.window_bytes, histories + matrices
 
 
 def _devices(first: torch.device, ranks: int) -> list[torch.device]:
@@ -158,17 +174,13 @@ def _fail(cause: str) -> NoReturn:
 class ParallelDecoder:
     """A `PagedModel`."""
 
-    def __init__(self, first: Rank, followers: _Followers, share: float) -> None:
-        """`share` is the memory that counts, as a multiple of the first rank's cache."""
-        self._first, self._followers, self._share = first, followers, share
+    def __init__(self, first: Rank, followers: _Followers, counted: list[Decoder]) -> None:
+        """`counted` has the shards whose caches share the first rank's memory, from its own on."""
+        self._first, self._followers, self._counted = first, followers, counted
         weakref.finalize(self, followers.close)
 
     def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
-        own = self._first.whole.cache_layout(eight_bit)
-        full, window, state = (
-            round(size * self._share) for size in (own.full_bytes, own.window_bytes, own.state_bytes)
-        )
-        return CacheLayout(full, window, own.window, state)
+        return joint_layout(self._first.whole.cache_layout(eight_bit), self._counted)
 
     def cache_tensors(self, kind: Kind) -> list[torch.Tensor]:
         raise NotImplementedError("each rank has a part of the cache, so there are no lower tiers")
