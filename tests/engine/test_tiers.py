@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import shutil
 import stat
 import threading
@@ -13,6 +14,7 @@ from msgspec import structs
 from tests.engine.simulation import GIVES_NAN, SimulatedCopier, SimulatedRunner, drain, expected_events, made
 from tests.engine.test_kinds import END, HYBRID, WINDOWED, ask, request
 from tokenport_server.engine import stores, tiers
+from tokenport_server.engine.blocks import Kind
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.stores import FolderStore, HostStore
@@ -94,6 +96,15 @@ def test_only_the_owner_reads_the_folder(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o700, 0o600}
 
 
+@pytest.mark.skipif(os.name != "posix", reason="owners")
+def test_another_users_files_are_never_read_though_they_came_after_the_start(tmp_path, monkeypatch, caplog):
+    engine = start(tmp_path)
+    cached(start(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    assert cached(engine) == 0
+    assert [record.message.count("another user") for record in caplog.records] == [1]
+
+
 def test_the_folder_keeps_to_its_size_and_to_its_own_files(tmp_path):
     engine, size = start(tmp_path, size=16 * 4096), 16 * 4096
     (notes := tmp_path / "blocks" / "notes").write_text("mine")
@@ -103,6 +114,16 @@ def test_the_folder_keeps_to_its_size_and_to_its_own_files(tmp_path):
         assert (len(files(tmp_path)) - 1) * 4096 <= size
     assert notes.exists()
     assert [cached(start(tmp_path), request([token] * 200)) for token in (1, 4, 2)] == [192, 192, 0]
+
+
+@pytest.mark.parametrize("writers", [2, 4])
+def test_each_writer_past_the_second_adds_at_most_a_sixteenth_to_the_folder(tmp_path, writers):
+    limit, totals = 64 * 4096, []
+    folders = [FolderStore(tmp_path, limit, b"model") for _ in range(writers)]
+    for number, folder in enumerate(random.Random(0).choices(folders, k=300)):
+        folder.put((Kind.FULL, b"%d" % number), memoryview(b"block"), used=number)
+        totals.append(len(os.listdir(tmp_path / "blocks")) * 4096)
+    assert limit * 7 // 8 < max(totals) <= limit + (writers - 2) * limit // 16
 
 
 @every_kind

@@ -14,7 +14,7 @@ from threading import Lock
 from xxhash import xxh3_128
 
 from tokenport_server.engine.cache import Entry
-from tokenport_server.files.private_folder import make_private_folder
+from tokenport_server.files.private_folder import check_owner, make_private_folder
 
 _log = logging.getLogger(__name__)
 
@@ -98,6 +98,7 @@ class FolderStore:
         file = self._file(entry)
         try:
             with open(file, "rb") as stream:
+                check_owner(os.fstat(stream.fileno()))  # anyone may have made the folder anew since it was opened
                 whole = memoryview(stream.read(_CHECKSUM_BYTES + size + 1))
         except FileNotFoundError:
             return None

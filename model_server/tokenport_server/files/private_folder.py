@@ -10,7 +10,12 @@ def make_private_folder(folder: Path) -> None:
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     status = folder.stat()
-    if os.name == "posix" and status.st_uid != os.geteuid():
-        raise PermissionError(0, "it belongs to another user")
+    check_owner(status)
     if os.name == "posix" and stat.S_IMODE(status.st_mode) & 0o077:
         folder.chmod(status.st_mode & 0o700)
+
+
+def check_owner(status: os.stat_result) -> None:
+    """Of a folder or a file. Raises OSError."""
+    if os.name == "posix" and status.st_uid != os.geteuid():
+        raise PermissionError(0, "it belongs to another user")
