@@ -82,16 +82,12 @@ def test_an_answer_does_not_go_on_without_the_images_that_it_began_with(text_lay
         token_request(model, ("user", "It was skipped."), resume=resume)
 
 
-def test_other_processors_have_other_fingerprints_and_digests_and_share_no_cached_image(
-    checkpoint, text_layer, tmp_path
-):
+def test_other_processors_have_other_fingerprints_and_share_no_cached_image(checkpoint, text_layer, tmp_path):
     copy = Checkpoint(shutil.copytree(checkpoint("gemma3").folder, tmp_path / "copy"), None, None)
     assert copy.served().fingerprint == text_layer("gemma3").fingerprint
     file = copy.folder / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"resample": 0}))
     assert copy.served().fingerprint != text_layer("gemma3").fingerprint
-    changed, before = (token_request(model, ("user", A)).images[0] for model in (copy.served(), text_layer("gemma3")))
-    assert changed.digest != before.digest
     before, after = (token_request(model, ("user", A)).images[0] for model in (text_layer("gemma3"), copy.served()))
     assert before.runs == after.runs
     assert before.digest != after.digest

@@ -77,7 +77,6 @@ class ImageReader:
         if not layout:
             return images
 
-        salt += short_digest(layout.settings).encode()  # a cache's folder outlasts a change of the processor
         files, tokens, context = {}, 0, model.info.context_length
         deadline = asyncio.get_running_loop().time() + self._limits.image_fetch_seconds
         fetchable = self._limits.max_fetched_size

@@ -23,7 +23,10 @@ from tokenport_server.runners.copier import CacheCopier
 from tokenport_server.startup.loaded import Loaded
 
 _FOLDER_BYTES = 10**10
-_LIBRARIES = ("torch", "transformers", "safetensors", "gguf", "triton", "numba", "llvmlite", "bitsandbytes", "peft")
+_LIBRARIES = (
+    *("torch", "transformers", "safetensors", "gguf", "triton", "numba", "llvmlite"),
+    *("bitsandbytes", "peft", "pillow"),
+)
 _PLACES = ("path", "adapter", "device")  # what is there counts instead
 
 
@@ -50,7 +53,7 @@ def code_digest() -> str:
 
 
 def _identity(options: EngineOptions, device: torch.device, loaded: Loaded, capacity: Capacity) -> bytes:
-    """All that shapes a block's bytes, but for the tokens, adapter and tenant that its digest names."""
+    """All that shapes a block's bytes, but for the tokens, images, adapter and tenant that its digest names."""
     checkpoint, facts = Path(options.path), loaded.facts
     settings = settings_paths(checkpoint)
     files = [] if options.random_weights else weight_paths(checkpoint)
