@@ -224,6 +224,8 @@ const (
 	ModelState_MODEL_STATE_UNLOADING ModelState = 4
 	// Its last load failed. After a pause, the next request tries again.
 	ModelState_MODEL_STATE_FAILED ModelState = 5
+	// Its memory is free, and it refuses requests until the admin wakes it.
+	ModelState_MODEL_STATE_ASLEEP ModelState = 6
 )
 
 // Enum value maps for ModelState.
@@ -235,6 +237,7 @@ var (
 		3: "MODEL_STATE_LOADED",
 		4: "MODEL_STATE_UNLOADING",
 		5: "MODEL_STATE_FAILED",
+		6: "MODEL_STATE_ASLEEP",
 	}
 	ModelState_value = map[string]int32{
 		"MODEL_STATE_UNSPECIFIED": 0,
@@ -243,6 +246,7 @@ var (
 		"MODEL_STATE_LOADED":      3,
 		"MODEL_STATE_UNLOADING":   4,
 		"MODEL_STATE_FAILED":      5,
+		"MODEL_STATE_ASLEEP":      6,
 	}
 )
 
@@ -380,6 +384,11 @@ type GenerateRequest struct {
 	Logprobs *int32 `protobuf:"varint,20,opt,name=logprobs,proto3,oneof" json:"logprobs,omitempty"`
 	// Return the prompt too, with its logprobs if `logprobs` is set.
 	Echo bool `protobuf:"varint,21,opt,name=echo,proto3" json:"echo,omitempty"`
+	// Return the prompt as `echo` does, with its logprobs and this many alternatives, whatever `logprobs` is.
+	PromptLogprobs *int32 `protobuf:"varint,43,opt,name=prompt_logprobs,json=promptLogprobs,proto3,oneof" json:"prompt_logprobs,omitempty"`
+	// With `logprobs`: those of the answer are of the distribution that each token was drawn from, after penalties,
+	// biases, formats, temperature and filters. At temperature 0 they are 0. The prompt's stay the model's own.
+	ProcessedLogprobs bool `protobuf:"varint,44,opt,name=processed_logprobs,json=processedLogprobs,proto3" json:"processed_logprobs,omitempty"`
 	// With `prompt`: the text after the gap to fill. Needs a model with fill-in-the-middle tokens.
 	Suffix string `protobuf:"bytes,22,opt,name=suffix,proto3" json:"suffix,omitempty"`
 	// Begin with BOS, if the tokenizer begins texts so and the prompt lacks it. The default is true for `prompt`, and
@@ -601,6 +610,20 @@ func (x *GenerateRequest) GetLogprobs() int32 {
 func (x *GenerateRequest) GetEcho() bool {
 	if x != nil {
 		return x.Echo
+	}
+	return false
+}
+
+func (x *GenerateRequest) GetPromptLogprobs() int32 {
+	if x != nil && x.PromptLogprobs != nil {
+		return *x.PromptLogprobs
+	}
+	return 0
+}
+
+func (x *GenerateRequest) GetProcessedLogprobs() bool {
+	if x != nil {
+		return x.ProcessedLogprobs
 	}
 	return false
 }
@@ -1635,7 +1658,7 @@ type GenerateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How the request was understood.
 	Accepted *Accepted `protobuf:"bytes,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	// The prompt, if `echo` was set.
+	// The prompt, if `echo` or `prompt_logprobs` was set.
 	Echo *Echo `protobuf:"bytes,2,opt,name=echo,proto3" json:"echo,omitempty"`
 	// The `n` choices, in order.
 	Choices []*Choice `protobuf:"bytes,3,rep,name=choices,proto3" json:"choices,omitempty"`
@@ -2075,7 +2098,7 @@ type Echo struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The prompt as text.
 	Text string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
-	// One entry for each prompt token, if `logprobs` was set. The first has no logprob.
+	// One entry for each prompt token, if `logprobs` or `prompt_logprobs` was set. The first has no logprob.
 	Logprobs      []*TokenLogprob `protobuf:"bytes,2,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2307,7 +2330,7 @@ func (x *ToolCallPart) GetArguments() string {
 	return ""
 }
 
-// A token and how likely the model found it, before temperature, penalties and formats.
+// A token and how likely the model found it, before temperature, penalties and formats, unless `processed_logprobs`.
 type TokenLogprob struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The token's id.
@@ -2319,7 +2342,9 @@ type TokenLogprob struct {
 	// The likeliest tokens at this position, best first. These have no alternatives of their own.
 	Alternatives []*TokenLogprob `protobuf:"bytes,4,rep,name=alternatives,proto3" json:"alternatives,omitempty"`
 	// Whether it is a control token that a choice made, and that its text leaves out.
-	Control       bool `protobuf:"varint,5,opt,name=control,proto3" json:"control,omitempty"`
+	Control bool `protobuf:"varint,5,opt,name=control,proto3" json:"control,omitempty"`
+	// For a prompt's token that has a logprob: its place among all tokens, where 1 is the likeliest.
+	Rank          int32 `protobuf:"varint,6,opt,name=rank,proto3" json:"rank,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2387,6 +2412,13 @@ func (x *TokenLogprob) GetControl() bool {
 		return x.Control
 	}
 	return false
+}
+
+func (x *TokenLogprob) GetRank() int32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
 }
 
 // The tokens that a request read and made.
@@ -3234,7 +3266,9 @@ type LoadModelRequest struct {
 	// Adds a LoRA under the new name `model`: its folder on the server, or its hub id.
 	AdapterPath string `protobuf:"bytes,2,opt,name=adapter_path,json=adapterPath,proto3" json:"adapter_path,omitempty"`
 	// With `adapter_path`, the model whose batches the LoRA shares. Empty means the default model.
-	Parent        string `protobuf:"bytes,3,opt,name=parent,proto3" json:"parent,omitempty"`
+	Parent string `protobuf:"bytes,3,opt,name=parent,proto3" json:"parent,omitempty"`
+	// With `adapter_path`: if `model` is a LoRA already, replace it as UpdateWeights does, instead of refusing.
+	Replace       bool `protobuf:"varint,4,opt,name=replace,proto3" json:"replace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3288,6 +3322,13 @@ func (x *LoadModelRequest) GetParent() string {
 		return x.Parent
 	}
 	return ""
+}
+
+func (x *LoadModelRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
 }
 
 // A model has been loaded.
@@ -3428,6 +3469,291 @@ func (x *UnloadModelResponse) GetModel() *Model {
 	return nil
 }
 
+// New weights for a listed model.
+type UpdateWeightsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of a model or a LoRA. Empty means the default model.
+	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	// A folder on the server, or a hub id. A model takes only the weights from it, which must have the same shapes.
+	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsRequest) Reset() {
+	*x = UpdateWeightsRequest{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *UpdateWeightsRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *UpdateWeightsRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+// A model has its new weights.
+type UpdateWeightsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model as it now is, with its new fingerprint.
+	Model         *Model `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsResponse) Reset() {
+	*x = UpdateWeightsResponse{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsResponse) ProtoMessage() {}
+
+func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsResponse.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsResponse) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{40}
+}
+
+func (x *UpdateWeightsResponse) GetModel() *Model {
+	if x != nil {
+		return x.Model
+	}
+	return nil
+}
+
+// Asks for a model to be put to sleep.
+type SleepModelRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model's name. Empty means the default model.
+	Model         string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepModelRequest) Reset() {
+	*x = SleepModelRequest{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepModelRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepModelRequest) ProtoMessage() {}
+
+func (x *SleepModelRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepModelRequest.ProtoReflect.Descriptor instead.
+func (*SleepModelRequest) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *SleepModelRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+// A model is asleep.
+type SleepModelResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model as it now is.
+	Model         *Model `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepModelResponse) Reset() {
+	*x = SleepModelResponse{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepModelResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepModelResponse) ProtoMessage() {}
+
+func (x *SleepModelResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepModelResponse.ProtoReflect.Descriptor instead.
+func (*SleepModelResponse) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *SleepModelResponse) GetModel() *Model {
+	if x != nil {
+		return x.Model
+	}
+	return nil
+}
+
+// Asks for a model to be woken.
+type WakeModelRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model's name. Empty means the default model.
+	Model         string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeModelRequest) Reset() {
+	*x = WakeModelRequest{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeModelRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeModelRequest) ProtoMessage() {}
+
+func (x *WakeModelRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeModelRequest.ProtoReflect.Descriptor instead.
+func (*WakeModelRequest) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *WakeModelRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+// A model is awake.
+type WakeModelResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The model as it now is.
+	Model         *Model `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeModelResponse) Reset() {
+	*x = WakeModelResponse{}
+	mi := &file_tokenport_v1_inference_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeModelResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeModelResponse) ProtoMessage() {}
+
+func (x *WakeModelResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tokenport_v1_inference_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeModelResponse.ProtoReflect.Descriptor instead.
+func (*WakeModelResponse) Descriptor() ([]byte, []int) {
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *WakeModelResponse) GetModel() *Model {
+	if x != nil {
+		return x.Model
+	}
+	return nil
+}
+
 // A served model. While it is not loaded, only `name`, `created`, `state` and `parent` are set.
 type Model struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3466,7 +3792,7 @@ type Model struct {
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3478,7 +3804,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[39]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3491,7 +3817,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{39}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Model) GetName() string {
@@ -3611,7 +3937,7 @@ type TokenizerInfo struct {
 
 func (x *TokenizerInfo) Reset() {
 	*x = TokenizerInfo{}
-	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3623,7 +3949,7 @@ func (x *TokenizerInfo) String() string {
 func (*TokenizerInfo) ProtoMessage() {}
 
 func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tokenport_v1_inference_proto_msgTypes[40]
+	mi := &file_tokenport_v1_inference_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3636,7 +3962,7 @@ func (x *TokenizerInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizerInfo.ProtoReflect.Descriptor instead.
 func (*TokenizerInfo) Descriptor() ([]byte, []int) {
-	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{40}
+	return file_tokenport_v1_inference_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *TokenizerInfo) GetVocabSize() int32 {
@@ -3678,7 +4004,7 @@ var File_tokenport_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xea\v\n" +
+	"\x1ctokenport/v1/inference.proto\x12\ftokenport.v1\"\xdb\f\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x18\n" +
 	"\x06prompt\x18\x02 \x01(\tH\x00R\x06prompt\x12(\n" +
@@ -3707,12 +4033,14 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"logit_bias\x18\x12 \x03(\v2,.tokenport.v1.GenerateRequest.LogitBiasEntryR\tlogitBias\x12\x17\n" +
 	"\x04seed\x18\x13 \x01(\x03H\vR\x04seed\x88\x01\x01\x12\x1f\n" +
 	"\blogprobs\x18\x14 \x01(\x05H\fR\blogprobs\x88\x01\x01\x12\x12\n" +
-	"\x04echo\x18\x15 \x01(\bR\x04echo\x12\x16\n" +
+	"\x04echo\x18\x15 \x01(\bR\x04echo\x12,\n" +
+	"\x0fprompt_logprobs\x18+ \x01(\x05H\rR\x0epromptLogprobs\x88\x01\x01\x12-\n" +
+	"\x12processed_logprobs\x18, \x01(\bR\x11processedLogprobs\x12\x16\n" +
 	"\x06suffix\x18\x16 \x01(\tR\x06suffix\x121\n" +
-	"\x12add_special_tokens\x18\x1b \x01(\bH\rR\x10addSpecialTokens\x88\x01\x01\x123\n" +
-	"\x13skip_special_tokens\x18\x1c \x01(\bH\x0eR\x11skipSpecialTokens\x88\x01\x01\x12?\n" +
+	"\x12add_special_tokens\x18\x1b \x01(\bH\x0eR\x10addSpecialTokens\x88\x01\x01\x123\n" +
+	"\x13skip_special_tokens\x18\x1c \x01(\bH\x0fR\x11skipSpecialTokens\x88\x01\x01\x12?\n" +
 	"\routput_format\x18\x17 \x01(\v2\x1a.tokenport.v1.OutputFormatR\foutputFormat\x12,\n" +
-	"\x0fthinking_budget\x18\x18 \x01(\x05H\x0fR\x0ethinkingBudget\x88\x01\x01\x12\x1d\n" +
+	"\x0fthinking_budget\x18\x18 \x01(\x05H\x10R\x0ethinkingBudget\x88\x01\x01\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x19 \x01(\tR\trequestId\x12\x1a\n" +
 	"\bpriority\x18( \x01(\x05R\bpriority\x12\x16\n" +
@@ -3735,7 +4063,8 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x13_repetition_penaltyB\x11\n" +
 	"\x0f_penalty_windowB\a\n" +
 	"\x05_seedB\v\n" +
-	"\t_logprobsB\x15\n" +
+	"\t_logprobsB\x12\n" +
+	"\x10_prompt_logprobsB\x15\n" +
 	"\x13_add_special_tokensB\x16\n" +
 	"\x14_skip_special_tokensB\x12\n" +
 	"\x10_thinking_budget\"\xa3\x01\n" +
@@ -3849,13 +4178,14 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12\x1c\n" +
-	"\targuments\x18\x04 \x01(\tR\targuments\"\xc4\x01\n" +
+	"\targuments\x18\x04 \x01(\tR\targuments\"\xd8\x01\n" +
 	"\fTokenLogprob\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\fR\x05token\x12\x1d\n" +
 	"\alogprob\x18\x03 \x01(\x02H\x00R\alogprob\x88\x01\x01\x12>\n" +
 	"\falternatives\x18\x04 \x03(\v2\x1a.tokenport.v1.TokenLogprobR\falternatives\x12\x18\n" +
-	"\acontrol\x18\x05 \x01(\bR\acontrolB\n" +
+	"\acontrol\x18\x05 \x01(\bR\acontrol\x12\x12\n" +
+	"\x04rank\x18\x06 \x01(\x05R\x04rankB\n" +
 	"\n" +
 	"\b_logprob\"\xa9\x01\n" +
 	"\x05Usage\x12#\n" +
@@ -3914,16 +4244,30 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x05score\x18\x02 \x01(\x02R\x05score\"\x13\n" +
 	"\x11ListModelsRequest\"A\n" +
 	"\x12ListModelsResponse\x12+\n" +
-	"\x06models\x18\x01 \x03(\v2\x13.tokenport.v1.ModelR\x06models\"c\n" +
+	"\x06models\x18\x01 \x03(\v2\x13.tokenport.v1.ModelR\x06models\"}\n" +
 	"\x10LoadModelRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\fadapter_path\x18\x02 \x01(\tR\vadapterPath\x12\x16\n" +
-	"\x06parent\x18\x03 \x01(\tR\x06parent\">\n" +
+	"\x06parent\x18\x03 \x01(\tR\x06parent\x12\x18\n" +
+	"\areplace\x18\x04 \x01(\bR\areplace\">\n" +
 	"\x11LoadModelResponse\x12)\n" +
 	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"*\n" +
 	"\x12UnloadModelRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\"@\n" +
 	"\x13UnloadModelResponse\x12)\n" +
+	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"@\n" +
+	"\x14UpdateWeightsRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"B\n" +
+	"\x15UpdateWeightsResponse\x12)\n" +
+	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\")\n" +
+	"\x11SleepModelRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\"?\n" +
+	"\x12SleepModelResponse\x12)\n" +
+	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"(\n" +
+	"\x10WakeModelRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\">\n" +
+	"\x11WakeModelResponse\x12)\n" +
 	"\x05model\x18\x01 \x01(\v2\x13.tokenport.v1.ModelR\x05model\"\xdc\x03\n" +
 	"\x05Model\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
@@ -3966,7 +4310,7 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1c\n" +
-	"\x18FINISH_REASON_TOOL_CALLS\x10\x03*\xa7\x01\n" +
+	"\x18FINISH_REASON_TOOL_CALLS\x10\x03*\xbf\x01\n" +
 	"\n" +
 	"ModelState\x12\x1b\n" +
 	"\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x18\n" +
@@ -3974,12 +4318,13 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\x13MODEL_STATE_LOADING\x10\x02\x12\x16\n" +
 	"\x12MODEL_STATE_LOADED\x10\x03\x12\x19\n" +
 	"\x15MODEL_STATE_UNLOADING\x10\x04\x12\x16\n" +
-	"\x12MODEL_STATE_FAILED\x10\x05*v\n" +
+	"\x12MODEL_STATE_FAILED\x10\x05\x12\x16\n" +
+	"\x12MODEL_STATE_ASLEEP\x10\x06*v\n" +
 	"\tModelKind\x12\x1a\n" +
 	"\x16MODEL_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15MODEL_KIND_GENERATION\x10\x01\x12\x18\n" +
 	"\x14MODEL_KIND_EMBEDDING\x10\x02\x12\x18\n" +
-	"\x14MODEL_KIND_RERANKING\x10\x032\x8f\x06\n" +
+	"\x14MODEL_KIND_RERANKING\x10\x032\x88\b\n" +
 	"\x10InferenceService\x12I\n" +
 	"\bGenerate\x12\x1d.tokenport.v1.GenerateRequest\x1a\x1e.tokenport.v1.GenerateResponse\x12W\n" +
 	"\x0eGenerateStream\x12\x1d.tokenport.v1.GenerateRequest\x1a$.tokenport.v1.GenerateStreamResponse0\x01\x12A\n" +
@@ -3992,7 +4337,11 @@ const file_tokenport_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"ListModels\x12\x1f.tokenport.v1.ListModelsRequest\x1a .tokenport.v1.ListModelsResponse\x12L\n" +
 	"\tLoadModel\x12\x1e.tokenport.v1.LoadModelRequest\x1a\x1f.tokenport.v1.LoadModelResponse\x12R\n" +
-	"\vUnloadModel\x12 .tokenport.v1.UnloadModelRequest\x1a!.tokenport.v1.UnloadModelResponseBI\n" +
+	"\vUnloadModel\x12 .tokenport.v1.UnloadModelRequest\x1a!.tokenport.v1.UnloadModelResponse\x12X\n" +
+	"\rUpdateWeights\x12\".tokenport.v1.UpdateWeightsRequest\x1a#.tokenport.v1.UpdateWeightsResponse\x12O\n" +
+	"\n" +
+	"SleepModel\x12\x1f.tokenport.v1.SleepModelRequest\x1a .tokenport.v1.SleepModelResponse\x12L\n" +
+	"\tWakeModel\x12\x1e.tokenport.v1.WakeModelRequest\x1a\x1f.tokenport.v1.WakeModelResponseBI\n" +
 	"\ftokenport.v1B\x0eInferenceProtoP\x01Z'tokenport.example/tokenport/tokenportv1b\x06proto3"
 
 var (
@@ -4008,7 +4357,7 @@ func file_tokenport_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tokenport_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
+var file_tokenport_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
 var file_tokenport_v1_inference_proto_goTypes = []any{
 	(Role)(0),                      // 0: tokenport.v1.Role
 	(ToolChoice)(0),                // 1: tokenport.v1.ToolChoice
@@ -4054,14 +4403,20 @@ var file_tokenport_v1_inference_proto_goTypes = []any{
 	(*LoadModelResponse)(nil),      // 41: tokenport.v1.LoadModelResponse
 	(*UnloadModelRequest)(nil),     // 42: tokenport.v1.UnloadModelRequest
 	(*UnloadModelResponse)(nil),    // 43: tokenport.v1.UnloadModelResponse
-	(*Model)(nil),                  // 44: tokenport.v1.Model
-	(*TokenizerInfo)(nil),          // 45: tokenport.v1.TokenizerInfo
-	nil,                            // 46: tokenport.v1.GenerateRequest.LogitBiasEntry
+	(*UpdateWeightsRequest)(nil),   // 44: tokenport.v1.UpdateWeightsRequest
+	(*UpdateWeightsResponse)(nil),  // 45: tokenport.v1.UpdateWeightsResponse
+	(*SleepModelRequest)(nil),      // 46: tokenport.v1.SleepModelRequest
+	(*SleepModelResponse)(nil),     // 47: tokenport.v1.SleepModelResponse
+	(*WakeModelRequest)(nil),       // 48: tokenport.v1.WakeModelRequest
+	(*WakeModelResponse)(nil),      // 49: tokenport.v1.WakeModelResponse
+	(*Model)(nil),                  // 50: tokenport.v1.Model
+	(*TokenizerInfo)(nil),          // 51: tokenport.v1.TokenizerInfo
+	nil,                            // 52: tokenport.v1.GenerateRequest.LogitBiasEntry
 }
 var file_tokenport_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: tokenport.v1.GenerateRequest.chat:type_name -> tokenport.v1.Chat
 	8,  // 1: tokenport.v1.GenerateRequest.token_ids:type_name -> tokenport.v1.TokenIds
-	46, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
+	52, // 2: tokenport.v1.GenerateRequest.logit_bias:type_name -> tokenport.v1.GenerateRequest.LogitBiasEntry
 	15, // 3: tokenport.v1.GenerateRequest.output_format:type_name -> tokenport.v1.OutputFormat
 	6,  // 4: tokenport.v1.GenerateRequest.resume:type_name -> tokenport.v1.Resume
 	7,  // 5: tokenport.v1.Resume.choices:type_name -> tokenport.v1.ResumedChoice
@@ -4092,37 +4447,46 @@ var file_tokenport_v1_inference_proto_depIdxs = []int32{
 	27, // 30: tokenport.v1.EmbedResponse.usage:type_name -> tokenport.v1.Usage
 	37, // 31: tokenport.v1.RerankResponse.results:type_name -> tokenport.v1.RankedDocument
 	27, // 32: tokenport.v1.RerankResponse.usage:type_name -> tokenport.v1.Usage
-	44, // 33: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
-	44, // 34: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
-	44, // 35: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
-	4,  // 36: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
-	45, // 37: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
-	3,  // 38: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
-	5,  // 39: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
-	5,  // 40: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
-	20, // 41: tokenport.v1.InferenceService.Feed:input_type -> tokenport.v1.FeedRequest
-	28, // 42: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
-	30, // 43: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
-	32, // 44: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
-	35, // 45: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
-	38, // 46: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
-	40, // 47: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
-	42, // 48: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
-	17, // 49: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
-	18, // 50: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
-	21, // 51: tokenport.v1.InferenceService.Feed:output_type -> tokenport.v1.FeedResponse
-	29, // 52: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
-	31, // 53: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
-	33, // 54: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
-	36, // 55: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
-	39, // 56: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
-	41, // 57: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
-	43, // 58: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
-	49, // [49:59] is the sub-list for method output_type
-	39, // [39:49] is the sub-list for method input_type
-	39, // [39:39] is the sub-list for extension type_name
-	39, // [39:39] is the sub-list for extension extendee
-	0,  // [0:39] is the sub-list for field type_name
+	50, // 33: tokenport.v1.ListModelsResponse.models:type_name -> tokenport.v1.Model
+	50, // 34: tokenport.v1.LoadModelResponse.model:type_name -> tokenport.v1.Model
+	50, // 35: tokenport.v1.UnloadModelResponse.model:type_name -> tokenport.v1.Model
+	50, // 36: tokenport.v1.UpdateWeightsResponse.model:type_name -> tokenport.v1.Model
+	50, // 37: tokenport.v1.SleepModelResponse.model:type_name -> tokenport.v1.Model
+	50, // 38: tokenport.v1.WakeModelResponse.model:type_name -> tokenport.v1.Model
+	4,  // 39: tokenport.v1.Model.kind:type_name -> tokenport.v1.ModelKind
+	51, // 40: tokenport.v1.Model.tokenizer:type_name -> tokenport.v1.TokenizerInfo
+	3,  // 41: tokenport.v1.Model.state:type_name -> tokenport.v1.ModelState
+	5,  // 42: tokenport.v1.InferenceService.Generate:input_type -> tokenport.v1.GenerateRequest
+	5,  // 43: tokenport.v1.InferenceService.GenerateStream:input_type -> tokenport.v1.GenerateRequest
+	20, // 44: tokenport.v1.InferenceService.Feed:input_type -> tokenport.v1.FeedRequest
+	28, // 45: tokenport.v1.InferenceService.Tokenize:input_type -> tokenport.v1.TokenizeRequest
+	30, // 46: tokenport.v1.InferenceService.Detokenize:input_type -> tokenport.v1.DetokenizeRequest
+	32, // 47: tokenport.v1.InferenceService.Embed:input_type -> tokenport.v1.EmbedRequest
+	35, // 48: tokenport.v1.InferenceService.Rerank:input_type -> tokenport.v1.RerankRequest
+	38, // 49: tokenport.v1.InferenceService.ListModels:input_type -> tokenport.v1.ListModelsRequest
+	40, // 50: tokenport.v1.InferenceService.LoadModel:input_type -> tokenport.v1.LoadModelRequest
+	42, // 51: tokenport.v1.InferenceService.UnloadModel:input_type -> tokenport.v1.UnloadModelRequest
+	44, // 52: tokenport.v1.InferenceService.UpdateWeights:input_type -> tokenport.v1.UpdateWeightsRequest
+	46, // 53: tokenport.v1.InferenceService.SleepModel:input_type -> tokenport.v1.SleepModelRequest
+	48, // 54: tokenport.v1.InferenceService.WakeModel:input_type -> tokenport.v1.WakeModelRequest
+	17, // 55: tokenport.v1.InferenceService.Generate:output_type -> tokenport.v1.GenerateResponse
+	18, // 56: tokenport.v1.InferenceService.GenerateStream:output_type -> tokenport.v1.GenerateStreamResponse
+	21, // 57: tokenport.v1.InferenceService.Feed:output_type -> tokenport.v1.FeedResponse
+	29, // 58: tokenport.v1.InferenceService.Tokenize:output_type -> tokenport.v1.TokenizeResponse
+	31, // 59: tokenport.v1.InferenceService.Detokenize:output_type -> tokenport.v1.DetokenizeResponse
+	33, // 60: tokenport.v1.InferenceService.Embed:output_type -> tokenport.v1.EmbedResponse
+	36, // 61: tokenport.v1.InferenceService.Rerank:output_type -> tokenport.v1.RerankResponse
+	39, // 62: tokenport.v1.InferenceService.ListModels:output_type -> tokenport.v1.ListModelsResponse
+	41, // 63: tokenport.v1.InferenceService.LoadModel:output_type -> tokenport.v1.LoadModelResponse
+	43, // 64: tokenport.v1.InferenceService.UnloadModel:output_type -> tokenport.v1.UnloadModelResponse
+	45, // 65: tokenport.v1.InferenceService.UpdateWeights:output_type -> tokenport.v1.UpdateWeightsResponse
+	47, // 66: tokenport.v1.InferenceService.SleepModel:output_type -> tokenport.v1.SleepModelResponse
+	49, // 67: tokenport.v1.InferenceService.WakeModel:output_type -> tokenport.v1.WakeModelResponse
+	55, // [55:68] is the sub-list for method output_type
+	42, // [42:55] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_tokenport_v1_inference_proto_init() }
@@ -4174,7 +4538,7 @@ func file_tokenport_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tokenport_v1_inference_proto_rawDesc), len(file_tokenport_v1_inference_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   42,
+			NumMessages:   48,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -37,6 +37,9 @@ const (
 	InferenceService_ListModels_FullMethodName     = "/tokenport.v1.InferenceService/ListModels"
 	InferenceService_LoadModel_FullMethodName      = "/tokenport.v1.InferenceService/LoadModel"
 	InferenceService_UnloadModel_FullMethodName    = "/tokenport.v1.InferenceService/UnloadModel"
+	InferenceService_UpdateWeights_FullMethodName  = "/tokenport.v1.InferenceService/UpdateWeights"
+	InferenceService_SleepModel_FullMethodName     = "/tokenport.v1.InferenceService/SleepModel"
+	InferenceService_WakeModel_FullMethodName      = "/tokenport.v1.InferenceService/WakeModel"
 )
 
 // InferenceServiceClient is the client API for InferenceService service.
@@ -67,6 +70,14 @@ type InferenceServiceClient interface {
 	// Frees a model's memory once its open requests have ended. A later request loads it again. Needs the admin key.
 	// A LoRA's name goes with it.
 	UnloadModel(ctx context.Context, in *UnloadModelRequest, opts ...grpc.CallOption) (*UnloadModelResponse, error)
+	// Gives a model or a LoRA new weights under the same name. Open requests end on the old ones, and new requests wait.
+	// If the weights are refused, the old ones go on serving. It wakes a model that is asleep. Needs the admin key.
+	UpdateWeights(ctx context.Context, in *UpdateWeightsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Frees a model's memory once its open requests have ended. Until it is woken, requests for it and for its LoRAs fail
+	// with the reason MODEL_ASLEEP. Needs the admin key.
+	SleepModel(ctx context.Context, in *SleepModelRequest, opts ...grpc.CallOption) (*SleepModelResponse, error)
+	// Loads a model that is asleep, and returns when it is ready. Needs the admin key.
+	WakeModel(ctx context.Context, in *WakeModelRequest, opts ...grpc.CallOption) (*WakeModelResponse, error)
 }
 
 type inferenceServiceClient struct {
@@ -189,6 +200,36 @@ func (c *inferenceServiceClient) UnloadModel(ctx context.Context, in *UnloadMode
 	return out, nil
 }
 
+func (c *inferenceServiceClient) UpdateWeights(ctx context.Context, in *UpdateWeightsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, InferenceService_UpdateWeights_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) SleepModel(ctx context.Context, in *SleepModelRequest, opts ...grpc.CallOption) (*SleepModelResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SleepModelResponse)
+	err := c.cc.Invoke(ctx, InferenceService_SleepModel_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) WakeModel(ctx context.Context, in *WakeModelRequest, opts ...grpc.CallOption) (*WakeModelResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WakeModelResponse)
+	err := c.cc.Invoke(ctx, InferenceService_WakeModel_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServiceServer is the server API for InferenceService service.
 // All implementations must embed UnimplementedInferenceServiceServer
 // for forward compatibility.
@@ -217,6 +258,14 @@ type InferenceServiceServer interface {
 	// Frees a model's memory once its open requests have ended. A later request loads it again. Needs the admin key.
 	// A LoRA's name goes with it.
 	UnloadModel(context.Context, *UnloadModelRequest) (*UnloadModelResponse, error)
+	// Gives a model or a LoRA new weights under the same name. Open requests end on the old ones, and new requests wait.
+	// If the weights are refused, the old ones go on serving. It wakes a model that is asleep. Needs the admin key.
+	UpdateWeights(context.Context, *UpdateWeightsRequest) (*UpdateWeightsResponse, error)
+	// Frees a model's memory once its open requests have ended. Until it is woken, requests for it and for its LoRAs fail
+	// with the reason MODEL_ASLEEP. Needs the admin key.
+	SleepModel(context.Context, *SleepModelRequest) (*SleepModelResponse, error)
+	// Loads a model that is asleep, and returns when it is ready. Needs the admin key.
+	WakeModel(context.Context, *WakeModelRequest) (*WakeModelResponse, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }
 
@@ -256,6 +305,15 @@ func (UnimplementedInferenceServiceServer) LoadModel(context.Context, *LoadModel
 }
 func (UnimplementedInferenceServiceServer) UnloadModel(context.Context, *UnloadModelRequest) (*UnloadModelResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UnloadModel not implemented")
+}
+func (UnimplementedInferenceServiceServer) UpdateWeights(context.Context, *UpdateWeightsRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateWeights not implemented")
+}
+func (UnimplementedInferenceServiceServer) SleepModel(context.Context, *SleepModelRequest) (*SleepModelResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SleepModel not implemented")
+}
+func (UnimplementedInferenceServiceServer) WakeModel(context.Context, *WakeModelRequest) (*WakeModelResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WakeModel not implemented")
 }
 func (UnimplementedInferenceServiceServer) mustEmbedUnimplementedInferenceServiceServer() {}
 func (UnimplementedInferenceServiceServer) testEmbeddedByValue()                          {}
@@ -440,6 +498,60 @@ func _InferenceService_UnloadModel_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_UpdateWeights_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).UpdateWeights(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_UpdateWeights_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).UpdateWeights(ctx, req.(*UpdateWeightsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_SleepModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SleepModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).SleepModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_SleepModel_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).SleepModel(ctx, req.(*SleepModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_WakeModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WakeModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).WakeModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_WakeModel_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).WakeModel(ctx, req.(*WakeModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // InferenceService_ServiceDesc is the grpc.ServiceDesc for InferenceService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -478,6 +590,18 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnloadModel",
 			Handler:    _InferenceService_UnloadModel_Handler,
+		},
+		{
+			MethodName: "UpdateWeights",
+			Handler:    _InferenceService_UpdateWeights_Handler,
+		},
+		{
+			MethodName: "SleepModel",
+			Handler:    _InferenceService_SleepModel_Handler,
+		},
+		{
+			MethodName: "WakeModel",
+			Handler:    _InferenceService_WakeModel_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

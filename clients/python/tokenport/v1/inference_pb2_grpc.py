@@ -85,6 +85,21 @@ class InferenceServiceStub(object):
                 request_serializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.SerializeToString,
                 response_deserializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/tokenport.v1.InferenceService/UpdateWeights',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.SleepModel = channel.unary_unary(
+                '/tokenport.v1.InferenceService/SleepModel',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.SleepModelRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.SleepModelResponse.FromString,
+                _registered_method=True)
+        self.WakeModel = channel.unary_unary(
+                '/tokenport.v1.InferenceService/WakeModel',
+                request_serializer=tokenport_dot_v1_dot_inference__pb2.WakeModelRequest.SerializeToString,
+                response_deserializer=tokenport_dot_v1_dot_inference__pb2.WakeModelResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -163,6 +178,29 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Gives a model or a LoRA new weights under the same name. Open requests end on the old ones, and new requests wait.
+        If the weights are refused, the old ones go on serving. It wakes a model that is asleep. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SleepModel(self, request, context):
+        """Frees a model's memory once its open requests have ended. Until it is woken, requests for it and for its LoRAs fail
+        with the reason MODEL_ASLEEP. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeModel(self, request, context):
+        """Loads a model that is asleep, and returns when it is ready. Needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +253,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.UnloadModel,
                     request_deserializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.FromString,
                     response_serializer=tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'SleepModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.SleepModel,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.SleepModelRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.SleepModelResponse.SerializeToString,
+            ),
+            'WakeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeModel,
+                    request_deserializer=tokenport_dot_v1_dot_inference__pb2.WakeModelRequest.FromString,
+                    response_serializer=tokenport_dot_v1_dot_inference__pb2.WakeModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -488,6 +541,87 @@ class InferenceService(object):
             '/tokenport.v1.InferenceService/UnloadModel',
             tokenport_dot_v1_dot_inference__pb2.UnloadModelRequest.SerializeToString,
             tokenport_dot_v1_dot_inference__pb2.UnloadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenport.v1.InferenceService/UpdateWeights',
+            tokenport_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SleepModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenport.v1.InferenceService/SleepModel',
+            tokenport_dot_v1_dot_inference__pb2.SleepModelRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.SleepModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenport.v1.InferenceService/WakeModel',
+            tokenport_dot_v1_dot_inference__pb2.WakeModelRequest.SerializeToString,
+            tokenport_dot_v1_dot_inference__pb2.WakeModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file tokenport/v1/inference.proto.
  */
 export const file_tokenport_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEihwkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEg4KBnN1ZmZpeBgWIAEoCRIfChJhZGRfc3BlY2lhbF90b2tlbnMYGyABKAhIDYgBARIgChNza2lwX3NwZWNpYWxfdG9rZW5zGBwgASgISA6IAQESMQoNb3V0cHV0X2Zvcm1hdBgXIAEoCzIaLnRva2VucG9ydC52MS5PdXRwdXRGb3JtYXQSHAoPdGhpbmtpbmdfYnVkZ2V0GBggASgFSA+IAQESEgoKcmVxdWVzdF9pZBgZIAEoCRIQCghwcmlvcml0eRgoIAEoBRIOCgZ0ZW5hbnQYKSABKAkSEgoKY2FjaGVfc2FsdBgqIAEoCRIkCgZyZXN1bWUYHiABKAsyFC50b2tlbnBvcnQudjEuUmVzdW1lGjAKDkxvZ2l0Qmlhc0VudHJ5EgsKA2tleRgBIAEoBRINCgV2YWx1ZRgCIAEoAToCOAFCBwoFaW5wdXRCDQoLX21heF90b2tlbnNCBAoCX25CDgoMX3RlbXBlcmF0dXJlQggKBl90b3BfcEIICgZfdG9wX2tCCAoGX21pbl9wQhMKEV9wcmVzZW5jZV9wZW5hbHR5QhQKEl9mcmVxdWVuY3lfcGVuYWx0eUIVChNfcmVwZXRpdGlvbl9wZW5hbHR5QhEKD19wZW5hbHR5X3dpbmRvd0IHCgVfc2VlZEILCglfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJLCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSAASJAoFaW1hZ2UYAiABKAsyEy50b2tlbnBvcnQudjEuSW1hZ2VIAEIGCgRwYXJ0IlEKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIABIMCgRuYW1lGAMgASgJEhEKCXNraXBwYWJsZRgEIAEoCEIICgZzb3VyY2UinwEKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRISCgpwYXJhbWV0ZXJzGAMgASgJEg4KBnN0cmljdBgEIAEoCBIVCgtpbnB1dF9yZWdleBgFIAEoCUgAEhcKDWlucHV0X2dyYW1tYXIYBiABKAlIABIQCgh1bmxpc3RlZBgHIAEoCEIOCgxpbnB1dF9mb3JtYXQiNwoIVG9vbENhbGwSCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCglhcmd1bWVudHMYAyABKAkijQEKDE91dHB1dEZvcm1hdBIVCgtqc29uX3NjaGVtYRgBIAEoCUgAEg8KBXJlZ2V4GAIgASgJSAASKAoHY2hvaWNlcxgDIAEoCzIVLnRva2VucG9ydC52MS5DaG9pY2VzSAASEQoHZ3JhbW1hchgEIAEoCUgAEg4KBnN0cmljdBgFIAEoCEIICgZmb3JtYXQiGQoHQ2hvaWNlcxIOCgZ2YWx1ZXMYASADKAkiqQEKEEdlbmVyYXRlUmVzcG9uc2USKAoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWQSIAoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvEiUKB2Nob2ljZXMYAyADKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlEiIKBXVzYWdlGAQgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIuQBChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEioKCGFjY2VwdGVkGAEgASgLMhYudG9rZW5wb3J0LnYxLkFjY2VwdGVkSAASIgoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvSAASJQoFZGVsdGEYAyABKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlSAASJAoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2VIABIkCgVtb3ZlZBgFIAEoCzITLnRva2VucG9ydC52MS5Nb3ZlZEgAQgcKBWV2ZW50IgcKBU1vdmVkIi0KC0ZlZWRSZXF1ZXN0EgoKAmlkGAEgASgJEhIKCnNsb3dfY2FsbHMYAiADKAMiLQoMRmVlZFJlc3BvbnNlEg0KBWNhbGxzGAEgAygDEg4KBmV2ZW50cxgCIAMoDCJqCghBY2NlcHRlZBISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEhgKEHByb21wdF90b2tlbl9pZHMYAyADKAUSDAoEc2VlZBgEIAEoAxITCgtmaW5nZXJwcmludBgFIAEoCSJCCgRFY2hvEgwKBHRleHQYASABKAkSLAoIbG9ncHJvYnMYAiADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iIvEBCgZDaG9pY2USDQoFaW5kZXgYASABKAUSDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSLAoIbG9ncHJvYnMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEjEKDWZpbmlzaF9yZWFzb24YBSABKA4yGi50b2tlbnBvcnQudjEuRmluaXNoUmVhc29uEhMKC3N0b3Bfc3RyaW5nGAYgASgJEhEKCXJlYXNvbmluZxgHIAEoCRIuCgp0b29sX2NhbGxzGAggAygLMhoudG9rZW5wb3J0LnYxLlRvb2xDYWxsUGFydCJKCgxUb29sQ2FsbFBhcnQSDQoFaW5kZXgYASABKAUSCgoCaWQYAiABKAkSDAoEbmFtZRgDIAEoCRIRCglhcmd1bWVudHMYBCABKAkilAEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRINCgV0b2tlbhgCIAEoDBIUCgdsb2dwcm9iGAMgASgCSACIAQESMAoMYWx0ZXJuYXRpdmVzGAQgAygLMhoudG9rZW5wb3J0LnYxLlRva2VuTG9ncHJvYhIPCgdjb250cm9sGAUgASgIQgoKCF9sb2dwcm9iImoKBVVzYWdlEhUKDXByb21wdF90b2tlbnMYASABKAUSGQoRY29tcGxldGlvbl90b2tlbnMYAiABKAUSFQoNY2FjaGVkX3Rva2VucxgDIAEoBRIYChByZWFzb25pbmdfdG9rZW5zGAQgASgFIqcBCg9Ub2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEAoGcHJvbXB0GAIgASgJSAASIgoEY2hhdBgDIAEoCzISLnRva2VucG9ydC52MS5DaGF0SAASHwoSYWRkX3NwZWNpYWxfdG9rZW5zGAQgASgISAGIAQESDgoGdGVuYW50GAUgASgJQgcKBWlucHV0QhUKE19hZGRfc3BlY2lhbF90b2tlbnMiJQoQVG9rZW5pemVSZXNwb25zZRIRCgl0b2tlbl9pZHMYASADKAUiRQoRRGV0b2tlbml6ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSEQoJdG9rZW5faWRzGAIgAygFEg4KBnRlbmFudBgDIAEoCSIiChJEZXRva2VuaXplUmVzcG9uc2USDAoEdGV4dBgBIAEoCSKOAQoMRW1iZWRSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg4KBmlucHV0cxgCIAMoCRIXCgpkaW1lbnNpb25zGAMgASgFSACIAQESEAoIdHJ1bmNhdGUYBCABKAgSDgoGdGVuYW50GAUgASgJEhUKDXBhcnNlX3NwZWNpYWwYBiABKAhCDQoLX2RpbWVuc2lvbnMibwoNRW1iZWRSZXNwb25zZRINCgVtb2RlbBgBIAEoCRIrCgplbWJlZGRpbmdzGAIgAygLMhcudG9rZW5wb3J0LnYxLkVtYmVkZGluZxIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIbCglFbWJlZGRpbmcSDgoGdmFsdWVzGAEgAygCIoABCg1SZXJhbmtSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEg0KBXF1ZXJ5GAIgASgJEhEKCWRvY3VtZW50cxgDIAMoCRISCgV0b3BfbhgEIAEoBUgAiAEBEhAKCHRydW5jYXRlGAUgASgIEg4KBnRlbmFudBgGIAEoCUIICgZfdG9wX24icgoOUmVyYW5rUmVzcG9uc2USDQoFbW9kZWwYASABKAkSLQoHcmVzdWx0cxgCIAMoCzIcLnRva2VucG9ydC52MS5SYW5rZWREb2N1bWVudBIiCgV1c2FnZRgDIAEoCzITLnRva2VucG9ydC52MS5Vc2FnZSIuCg5SYW5rZWREb2N1bWVudBINCgVpbmRleBgBIAEoBRINCgVzY29yZRgCIAEoAiITChFMaXN0TW9kZWxzUmVxdWVzdCI5ChJMaXN0TW9kZWxzUmVzcG9uc2USIwoGbW9kZWxzGAEgAygLMhMudG9rZW5wb3J0LnYxLk1vZGVsIkcKEExvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkSFAoMYWRhcHRlcl9wYXRoGAIgASgJEg4KBnBhcmVudBgDIAEoCSI3ChFMb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCIjChJVbmxvYWRNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiOQoTVW5sb2FkTW9kZWxSZXNwb25zZRIiCgVtb2RlbBgBIAEoCzITLnRva2VucG9ydC52MS5Nb2RlbCLTAgoFTW9kZWwSDAoEbmFtZRgBIAEoCRIlCgRraW5kGAIgASgOMhcudG9rZW5wb3J0LnYxLk1vZGVsS2luZBIWCg5jb250ZXh0X2xlbmd0aBgDIAEoBRIOCgZkZXZpY2UYBCABKAkSDQoFZHR5cGUYBSABKAkSDgoGcnVubmVyGAYgASgJEhMKC2ZpbmdlcnByaW50GAcgASgJEg8KB2NyZWF0ZWQYCCABKAMSLgoJdG9rZW5pemVyGAkgASgLMhsudG9rZW5wb3J0LnYxLlRva2VuaXplckluZm8SJwoFc3RhdGUYCiABKA4yGC50b2tlbnBvcnQudjEuTW9kZWxTdGF0ZRIUCgxxdWFudGl6YXRpb24YCyABKAkSDgoGcGFyZW50GAwgASgJEhMKC3Rvb2xfZm9ybWF0GA0gASgJEhQKDHRha2VzX2ltYWdlcxgOIAEoCCJzCg1Ub2tlbml6ZXJJbmZvEhIKCnZvY2FiX3NpemUYASABKAUSEQoJYm9zX3Rva2VuGAIgASgJEhEKCWVvc190b2tlbhgDIAEoCRIRCglwYWRfdG9rZW4YBCABKAkSFQoNY2hhdF90ZW1wbGF0ZRgFIAEoCSpfCgRSb2xlEhQKEFJPTEVfVU5TUEVDSUZJRUQQABIPCgtST0xFX1NZU1RFTRABEg0KCVJPTEVfVVNFUhACEhIKDlJPTEVfQVNTSVNUQU5UEAMSDQoJUk9MRV9UT09MEAQqhgEKClRvb2xDaG9pY2USGwoXVE9PTF9DSE9JQ0VfVU5TUEVDSUZJRUQQABIUChBUT09MX0NIT0lDRV9BVVRPEAESFAoQVE9PTF9DSE9JQ0VfTk9ORRACEhgKFFRPT0xfQ0hPSUNFX1JFUVVJUkVEEAMSFQoRVE9PTF9DSE9JQ0VfTkFNRUQQBCp9CgxGaW5pc2hSZWFzb24SHQoZRklOSVNIX1JFQVNPTl9VTlNQRUNJRklFRBAAEhYKEkZJTklTSF9SRUFTT05fU1RPUBABEhgKFEZJTklTSF9SRUFTT05fTEVOR1RIEAISHAoYRklOSVNIX1JFQVNPTl9UT09MX0NBTExTEAMqpwEKCk1vZGVsU3RhdGUSGwoXTU9ERUxfU1RBVEVfVU5TUEVDSUZJRUQQABIYChRNT0RFTF9TVEFURV9VTkxPQURFRBABEhcKE01PREVMX1NUQVRFX0xPQURJTkcQAhIWChJNT0RFTF9TVEFURV9MT0FERUQQAxIZChVNT0RFTF9TVEFURV9VTkxPQURJTkcQBBIWChJNT0RFTF9TVEFURV9GQUlMRUQQBSp2CglNb2RlbEtpbmQSGgoWTU9ERUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFU1PREVMX0tJTkRfR0VORVJBVElPThABEhgKFE1PREVMX0tJTkRfRU1CRURESU5HEAISGAoUTU9ERUxfS0lORF9SRVJBTktJTkcQAzKPBgoQSW5mZXJlbmNlU2VydmljZRJJCghHZW5lcmF0ZRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXNwb25zZRJXCg5HZW5lcmF0ZVN0cmVhbRIdLnRva2VucG9ydC52MS5HZW5lcmF0ZVJlcXVlc3QaJC50b2tlbnBvcnQudjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEkEKBEZlZWQSGS50b2tlbnBvcnQudjEuRmVlZFJlcXVlc3QaGi50b2tlbnBvcnQudjEuRmVlZFJlc3BvbnNlKAEwARJJCghUb2tlbml6ZRIdLnRva2VucG9ydC52MS5Ub2tlbml6ZVJlcXVlc3QaHi50b2tlbnBvcnQudjEuVG9rZW5pemVSZXNwb25zZRJPCgpEZXRva2VuaXplEh8udG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkRldG9rZW5pemVSZXNwb25zZRJACgVFbWJlZBIaLnRva2VucG9ydC52MS5FbWJlZFJlcXVlc3QaGy50b2tlbnBvcnQudjEuRW1iZWRSZXNwb25zZRJDCgZSZXJhbmsSGy50b2tlbnBvcnQudjEuUmVyYW5rUmVxdWVzdBocLnRva2VucG9ydC52MS5SZXJhbmtSZXNwb25zZRJPCgpMaXN0TW9kZWxzEh8udG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXF1ZXN0GiAudG9rZW5wb3J0LnYxLkxpc3RNb2RlbHNSZXNwb25zZRJMCglMb2FkTW9kZWwSHi50b2tlbnBvcnQudjEuTG9hZE1vZGVsUmVxdWVzdBofLnRva2VucG9ydC52MS5Mb2FkTW9kZWxSZXNwb25zZRJSCgtVbmxvYWRNb2RlbBIgLnRva2VucG9ydC52MS5VbmxvYWRNb2RlbFJlcXVlc3QaIS50b2tlbnBvcnQudjEuVW5sb2FkTW9kZWxSZXNwb25zZUJJCgx0b2tlbnBvcnQudjFCDkluZmVyZW5jZVByb3RvUAFaJ3Rva2VucG9ydC5leGFtcGxlL3Rva2VucG9ydC90b2tlbnBvcnR2MWIGcHJvdG8z");
+  fileDesc("Chx0b2tlbnBvcnQvdjEvaW5mZXJlbmNlLnByb3RvEgx0b2tlbnBvcnQudjEi1QkKD0dlbmVyYXRlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIrCgl0b2tlbl9pZHMYBCABKAsyFi50b2tlbnBvcnQudjEuVG9rZW5JZHNIABIXCgptYXhfdG9rZW5zGAUgASgFSAGIAQESEgoKbWluX3Rva2VucxgGIAEoBRIOCgFuGAcgASgFSAKIAQESDAoEc3RvcBgIIAMoCRIWCg5zdG9wX3Rva2VuX2lkcxgJIAMoBRISCgppZ25vcmVfZW9zGAogASgIEhgKC3RlbXBlcmF0dXJlGAsgASgBSAOIAQESEgoFdG9wX3AYDCABKAFIBIgBARISCgV0b3BfaxgNIAEoBUgFiAEBEhIKBW1pbl9wGA4gASgBSAaIAQESHQoQcHJlc2VuY2VfcGVuYWx0eRgPIAEoAUgHiAEBEh4KEWZyZXF1ZW5jeV9wZW5hbHR5GBAgASgBSAiIAQESHwoScmVwZXRpdGlvbl9wZW5hbHR5GBEgASgBSAmIAQESGwoOcGVuYWx0eV93aW5kb3cYGiABKAVICogBARJACgpsb2dpdF9iaWFzGBIgAygLMiwudG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVxdWVzdC5Mb2dpdEJpYXNFbnRyeRIRCgRzZWVkGBMgASgDSAuIAQESFQoIbG9ncHJvYnMYFCABKAVIDIgBARIMCgRlY2hvGBUgASgIEhwKD3Byb21wdF9sb2dwcm9icxgrIAEoBUgNiAEBEhoKEnByb2Nlc3NlZF9sb2dwcm9icxgsIAEoCBIOCgZzdWZmaXgYFiABKAkSHwoSYWRkX3NwZWNpYWxfdG9rZW5zGBsgASgISA6IAQESIAoTc2tpcF9zcGVjaWFsX3Rva2VucxgcIAEoCEgPiAEBEjEKDW91dHB1dF9mb3JtYXQYFyABKAsyGi50b2tlbnBvcnQudjEuT3V0cHV0Rm9ybWF0EhwKD3RoaW5raW5nX2J1ZGdldBgYIAEoBUgQiAEBEhIKCnJlcXVlc3RfaWQYGSABKAkSEAoIcHJpb3JpdHkYKCABKAUSDgoGdGVuYW50GCkgASgJEhIKCmNhY2hlX3NhbHQYKiABKAkSJAoGcmVzdW1lGB4gASgLMhQudG9rZW5wb3J0LnYxLlJlc3VtZRowCg5Mb2dpdEJpYXNFbnRyeRILCgNrZXkYASABKAUSDQoFdmFsdWUYAiABKAE6AjgBQgcKBWlucHV0Qg0KC19tYXhfdG9rZW5zQgQKAl9uQg4KDF90ZW1wZXJhdHVyZUIICgZfdG9wX3BCCAoGX3RvcF9rQggKBl9taW5fcEITChFfcHJlc2VuY2VfcGVuYWx0eUIUChJfZnJlcXVlbmN5X3BlbmFsdHlCFQoTX3JlcGV0aXRpb25fcGVuYWx0eUIRCg9fcGVuYWx0eV93aW5kb3dCBwoFX3NlZWRCCwoJX2xvZ3Byb2JzQhIKEF9wcm9tcHRfbG9ncHJvYnNCFQoTX2FkZF9zcGVjaWFsX3Rva2Vuc0IWChRfc2tpcF9zcGVjaWFsX3Rva2Vuc0ISChBfdGhpbmtpbmdfYnVkZ2V0InUKBlJlc3VtZRITCgtmaW5nZXJwcmludBgBIAEoCRIYChBwcm9tcHRfdG9rZW5faWRzGAIgAygFEiwKB2Nob2ljZXMYAyADKAsyGy50b2tlbnBvcnQudjEuUmVzdW1lZENob2ljZRIOCgZlY2hvZWQYBCABKAgiNAoNUmVzdW1lZENob2ljZRIRCgl0b2tlbl9pZHMYASADKAUSEAoIZmluaXNoZWQYAiABKAgiFwoIVG9rZW5JZHMSCwoDaWRzGAEgAygFIowCCgRDaGF0EicKCG1lc3NhZ2VzGAEgAygLMhUudG9rZW5wb3J0LnYxLk1lc3NhZ2USHgoWY29udGludWVfZmluYWxfbWVzc2FnZRgCIAEoCBIhCgV0b29scxgDIAMoCzISLnRva2VucG9ydC52MS5Ub29sEi0KC3Rvb2xfY2hvaWNlGAQgASgOMhgudG9rZW5wb3J0LnYxLlRvb2xDaG9pY2USEQoJdG9vbF9uYW1lGAUgASgJEiAKE3BhcmFsbGVsX3Rvb2xfY2FsbHMYBiABKAhIAIgBARIcChRjaGF0X3RlbXBsYXRlX2t3YXJncxgHIAEoCUIWChRfcGFyYWxsZWxfdG9vbF9jYWxscyK6AQoHTWVzc2FnZRIgCgRyb2xlGAEgASgOMhIudG9rZW5wb3J0LnYxLlJvbGUSKgoHY29udGVudBgCIAMoCzIZLnRva2VucG9ydC52MS5Db250ZW50UGFydBIMCgRuYW1lGAMgASgJEioKCnRvb2xfY2FsbHMYBCADKAsyFi50b2tlbnBvcnQudjEuVG9vbENhbGwSFAoMdG9vbF9jYWxsX2lkGAUgASgJEhEKCXJlYXNvbmluZxgGIAEoCSJLCgtDb250ZW50UGFydBIOCgR0ZXh0GAEgASgJSAASJAoFaW1hZ2UYAiABKAsyEy50b2tlbnBvcnQudjEuSW1hZ2VIAEIGCgRwYXJ0IlEKBUltYWdlEg4KBGRhdGEYASABKAxIABINCgN1cmwYAiABKAlIABIMCgRuYW1lGAMgASgJEhEKCXNraXBwYWJsZRgEIAEoCEIICgZzb3VyY2UinwEKBFRvb2wSDAoEbmFtZRgBIAEoCRITCgtkZXNjcmlwdGlvbhgCIAEoCRISCgpwYXJhbWV0ZXJzGAMgASgJEg4KBnN0cmljdBgEIAEoCBIVCgtpbnB1dF9yZWdleBgFIAEoCUgAEhcKDWlucHV0X2dyYW1tYXIYBiABKAlIABIQCgh1bmxpc3RlZBgHIAEoCEIOCgxpbnB1dF9mb3JtYXQiNwoIVG9vbENhbGwSCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCglhcmd1bWVudHMYAyABKAkijQEKDE91dHB1dEZvcm1hdBIVCgtqc29uX3NjaGVtYRgBIAEoCUgAEg8KBXJlZ2V4GAIgASgJSAASKAoHY2hvaWNlcxgDIAEoCzIVLnRva2VucG9ydC52MS5DaG9pY2VzSAASEQoHZ3JhbW1hchgEIAEoCUgAEg4KBnN0cmljdBgFIAEoCEIICgZmb3JtYXQiGQoHQ2hvaWNlcxIOCgZ2YWx1ZXMYASADKAkiqQEKEEdlbmVyYXRlUmVzcG9uc2USKAoIYWNjZXB0ZWQYASABKAsyFi50b2tlbnBvcnQudjEuQWNjZXB0ZWQSIAoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvEiUKB2Nob2ljZXMYAyADKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlEiIKBXVzYWdlGAQgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIuQBChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEioKCGFjY2VwdGVkGAEgASgLMhYudG9rZW5wb3J0LnYxLkFjY2VwdGVkSAASIgoEZWNobxgCIAEoCzISLnRva2VucG9ydC52MS5FY2hvSAASJQoFZGVsdGEYAyABKAsyFC50b2tlbnBvcnQudjEuQ2hvaWNlSAASJAoFdXNhZ2UYBCABKAsyEy50b2tlbnBvcnQudjEuVXNhZ2VIABIkCgVtb3ZlZBgFIAEoCzITLnRva2VucG9ydC52MS5Nb3ZlZEgAQgcKBWV2ZW50IgcKBU1vdmVkIi0KC0ZlZWRSZXF1ZXN0EgoKAmlkGAEgASgJEhIKCnNsb3dfY2FsbHMYAiADKAMiLQoMRmVlZFJlc3BvbnNlEg0KBWNhbGxzGAEgAygDEg4KBmV2ZW50cxgCIAMoDCJqCghBY2NlcHRlZBISCgpyZXF1ZXN0X2lkGAEgASgJEg0KBW1vZGVsGAIgASgJEhgKEHByb21wdF90b2tlbl9pZHMYAyADKAUSDAoEc2VlZBgEIAEoAxITCgtmaW5nZXJwcmludBgFIAEoCSJCCgRFY2hvEgwKBHRleHQYASABKAkSLAoIbG9ncHJvYnMYAiADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iIvEBCgZDaG9pY2USDQoFaW5kZXgYASABKAUSDAoEdGV4dBgCIAEoCRIRCgl0b2tlbl9pZHMYAyADKAUSLAoIbG9ncHJvYnMYBCADKAsyGi50b2tlbnBvcnQudjEuVG9rZW5Mb2dwcm9iEjEKDWZpbmlzaF9yZWFzb24YBSABKA4yGi50b2tlbnBvcnQudjEuRmluaXNoUmVhc29uEhMKC3N0b3Bfc3RyaW5nGAYgASgJEhEKCXJlYXNvbmluZxgHIAEoCRIuCgp0b29sX2NhbGxzGAggAygLMhoudG9rZW5wb3J0LnYxLlRvb2xDYWxsUGFydCJKCgxUb29sQ2FsbFBhcnQSDQoFaW5kZXgYASABKAUSCgoCaWQYAiABKAkSDAoEbmFtZRgDIAEoCRIRCglhcmd1bWVudHMYBCABKAkiogEKDFRva2VuTG9ncHJvYhIQCgh0b2tlbl9pZBgBIAEoBRINCgV0b2tlbhgCIAEoDBIUCgdsb2dwcm9iGAMgASgCSACIAQESMAoMYWx0ZXJuYXRpdmVzGAQgAygLMhoudG9rZW5wb3J0LnYxLlRva2VuTG9ncHJvYhIPCgdjb250cm9sGAUgASgIEgwKBHJhbmsYBiABKAVCCgoIX2xvZ3Byb2IiagoFVXNhZ2USFQoNcHJvbXB0X3Rva2VucxgBIAEoBRIZChFjb21wbGV0aW9uX3Rva2VucxgCIAEoBRIVCg1jYWNoZWRfdG9rZW5zGAMgASgFEhgKEHJlYXNvbmluZ190b2tlbnMYBCABKAUipwEKD1Rva2VuaXplUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIQCgZwcm9tcHQYAiABKAlIABIiCgRjaGF0GAMgASgLMhIudG9rZW5wb3J0LnYxLkNoYXRIABIfChJhZGRfc3BlY2lhbF90b2tlbnMYBCABKAhIAYgBARIOCgZ0ZW5hbnQYBSABKAlCBwoFaW5wdXRCFQoTX2FkZF9zcGVjaWFsX3Rva2VucyIlChBUb2tlbml6ZVJlc3BvbnNlEhEKCXRva2VuX2lkcxgBIAMoBSJFChFEZXRva2VuaXplUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIRCgl0b2tlbl9pZHMYAiADKAUSDgoGdGVuYW50GAMgASgJIiIKEkRldG9rZW5pemVSZXNwb25zZRIMCgR0ZXh0GAEgASgJIo4BCgxFbWJlZFJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGaW5wdXRzGAIgAygJEhcKCmRpbWVuc2lvbnMYAyABKAVIAIgBARIQCgh0cnVuY2F0ZRgEIAEoCBIOCgZ0ZW5hbnQYBSABKAkSFQoNcGFyc2Vfc3BlY2lhbBgGIAEoCEINCgtfZGltZW5zaW9ucyJvCg1FbWJlZFJlc3BvbnNlEg0KBW1vZGVsGAEgASgJEisKCmVtYmVkZGluZ3MYAiADKAsyFy50b2tlbnBvcnQudjEuRW1iZWRkaW5nEiIKBXVzYWdlGAMgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIhsKCUVtYmVkZGluZxIOCgZ2YWx1ZXMYASADKAIigAEKDVJlcmFua1JlcXVlc3QSDQoFbW9kZWwYASABKAkSDQoFcXVlcnkYAiABKAkSEQoJZG9jdW1lbnRzGAMgAygJEhIKBXRvcF9uGAQgASgFSACIAQESEAoIdHJ1bmNhdGUYBSABKAgSDgoGdGVuYW50GAYgASgJQggKBl90b3BfbiJyCg5SZXJhbmtSZXNwb25zZRINCgVtb2RlbBgBIAEoCRItCgdyZXN1bHRzGAIgAygLMhwudG9rZW5wb3J0LnYxLlJhbmtlZERvY3VtZW50EiIKBXVzYWdlGAMgASgLMhMudG9rZW5wb3J0LnYxLlVzYWdlIi4KDlJhbmtlZERvY3VtZW50Eg0KBWluZGV4GAEgASgFEg0KBXNjb3JlGAIgASgCIhMKEUxpc3RNb2RlbHNSZXF1ZXN0IjkKEkxpc3RNb2RlbHNSZXNwb25zZRIjCgZtb2RlbHMYASADKAsyEy50b2tlbnBvcnQudjEuTW9kZWwiWAoQTG9hZE1vZGVsUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIUCgxhZGFwdGVyX3BhdGgYAiABKAkSDgoGcGFyZW50GAMgASgJEg8KB3JlcGxhY2UYBCABKAgiNwoRTG9hZE1vZGVsUmVzcG9uc2USIgoFbW9kZWwYASABKAsyEy50b2tlbnBvcnQudjEuTW9kZWwiIwoSVW5sb2FkTW9kZWxSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJIjkKE1VubG9hZE1vZGVsUmVzcG9uc2USIgoFbW9kZWwYASABKAsyEy50b2tlbnBvcnQudjEuTW9kZWwiMwoUVXBkYXRlV2VpZ2h0c1JlcXVlc3QSDQoFbW9kZWwYASABKAkSDAoEcGF0aBgCIAEoCSI7ChVVcGRhdGVXZWlnaHRzUmVzcG9uc2USIgoFbW9kZWwYASABKAsyEy50b2tlbnBvcnQudjEuTW9kZWwiIgoRU2xlZXBNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiOAoSU2xlZXBNb2RlbFJlc3BvbnNlEiIKBW1vZGVsGAEgASgLMhMudG9rZW5wb3J0LnYxLk1vZGVsIiEKEFdha2VNb2RlbFJlcXVlc3QSDQoFbW9kZWwYASABKAkiNwoRV2FrZU1vZGVsUmVzcG9uc2USIgoFbW9kZWwYASABKAsyEy50b2tlbnBvcnQudjEuTW9kZWwi0wIKBU1vZGVsEgwKBG5hbWUYASABKAkSJQoEa2luZBgCIAEoDjIXLnRva2VucG9ydC52MS5Nb2RlbEtpbmQSFgoOY29udGV4dF9sZW5ndGgYAyABKAUSDgoGZGV2aWNlGAQgASgJEg0KBWR0eXBlGAUgASgJEg4KBnJ1bm5lchgGIAEoCRITCgtmaW5nZXJwcmludBgHIAEoCRIPCgdjcmVhdGVkGAggASgDEi4KCXRva2VuaXplchgJIAEoCzIbLnRva2VucG9ydC52MS5Ub2tlbml6ZXJJbmZvEicKBXN0YXRlGAogASgOMhgudG9rZW5wb3J0LnYxLk1vZGVsU3RhdGUSFAoMcXVhbnRpemF0aW9uGAsgASgJEg4KBnBhcmVudBgMIAEoCRITCgt0b29sX2Zvcm1hdBgNIAEoCRIUCgx0YWtlc19pbWFnZXMYDiABKAgicwoNVG9rZW5pemVySW5mbxISCgp2b2NhYl9zaXplGAEgASgFEhEKCWJvc190b2tlbhgCIAEoCRIRCgllb3NfdG9rZW4YAyABKAkSEQoJcGFkX3Rva2VuGAQgASgJEhUKDWNoYXRfdGVtcGxhdGUYBSABKAkqXwoEUm9sZRIUChBST0xFX1VOU1BFQ0lGSUVEEAASDwoLUk9MRV9TWVNURU0QARINCglST0xFX1VTRVIQAhISCg5ST0xFX0FTU0lTVEFOVBADEg0KCVJPTEVfVE9PTBAEKoYBCgpUb29sQ2hvaWNlEhsKF1RPT0xfQ0hPSUNFX1VOU1BFQ0lGSUVEEAASFAoQVE9PTF9DSE9JQ0VfQVVUTxABEhQKEFRPT0xfQ0hPSUNFX05PTkUQAhIYChRUT09MX0NIT0lDRV9SRVFVSVJFRBADEhUKEVRPT0xfQ0hPSUNFX05BTUVEEAQqfQoMRmluaXNoUmVhc29uEh0KGUZJTklTSF9SRUFTT05fVU5TUEVDSUZJRUQQABIWChJGSU5JU0hfUkVBU09OX1NUT1AQARIYChRGSU5JU0hfUkVBU09OX0xFTkdUSBACEhwKGEZJTklTSF9SRUFTT05fVE9PTF9DQUxMUxADKr8BCgpNb2RlbFN0YXRlEhsKF01PREVMX1NUQVRFX1VOU1BFQ0lGSUVEEAASGAoUTU9ERUxfU1RBVEVfVU5MT0FERUQQARIXChNNT0RFTF9TVEFURV9MT0FESU5HEAISFgoSTU9ERUxfU1RBVEVfTE9BREVEEAMSGQoVTU9ERUxfU1RBVEVfVU5MT0FESU5HEAQSFgoSTU9ERUxfU1RBVEVfRkFJTEVEEAUSFgoSTU9ERUxfU1RBVEVfQVNMRUVQEAYqdgoJTW9kZWxLaW5kEhoKFk1PREVMX0tJTkRfVU5TUEVDSUZJRUQQABIZChVNT0RFTF9LSU5EX0dFTkVSQVRJT04QARIYChRNT0RFTF9LSU5EX0VNQkVERElORxACEhgKFE1PREVMX0tJTkRfUkVSQU5LSU5HEAMyiAgKEEluZmVyZW5jZVNlcnZpY2USSQoIR2VuZXJhdGUSHS50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXF1ZXN0Gh4udG9rZW5wb3J0LnYxLkdlbmVyYXRlUmVzcG9uc2USVwoOR2VuZXJhdGVTdHJlYW0SHS50b2tlbnBvcnQudjEuR2VuZXJhdGVSZXF1ZXN0GiQudG9rZW5wb3J0LnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJBCgRGZWVkEhkudG9rZW5wb3J0LnYxLkZlZWRSZXF1ZXN0GhoudG9rZW5wb3J0LnYxLkZlZWRSZXNwb25zZSgBMAESSQoIVG9rZW5pemUSHS50b2tlbnBvcnQudjEuVG9rZW5pemVSZXF1ZXN0Gh4udG9rZW5wb3J0LnYxLlRva2VuaXplUmVzcG9uc2USTwoKRGV0b2tlbml6ZRIfLnRva2VucG9ydC52MS5EZXRva2VuaXplUmVxdWVzdBogLnRva2VucG9ydC52MS5EZXRva2VuaXplUmVzcG9uc2USQAoFRW1iZWQSGi50b2tlbnBvcnQudjEuRW1iZWRSZXF1ZXN0GhsudG9rZW5wb3J0LnYxLkVtYmVkUmVzcG9uc2USQwoGUmVyYW5rEhsudG9rZW5wb3J0LnYxLlJlcmFua1JlcXVlc3QaHC50b2tlbnBvcnQudjEuUmVyYW5rUmVzcG9uc2USTwoKTGlzdE1vZGVscxIfLnRva2VucG9ydC52MS5MaXN0TW9kZWxzUmVxdWVzdBogLnRva2VucG9ydC52MS5MaXN0TW9kZWxzUmVzcG9uc2USTAoJTG9hZE1vZGVsEh4udG9rZW5wb3J0LnYxLkxvYWRNb2RlbFJlcXVlc3QaHy50b2tlbnBvcnQudjEuTG9hZE1vZGVsUmVzcG9uc2USUgoLVW5sb2FkTW9kZWwSIC50b2tlbnBvcnQudjEuVW5sb2FkTW9kZWxSZXF1ZXN0GiEudG9rZW5wb3J0LnYxLlVubG9hZE1vZGVsUmVzcG9uc2USWAoNVXBkYXRlV2VpZ2h0cxIiLnRva2VucG9ydC52MS5VcGRhdGVXZWlnaHRzUmVxdWVzdBojLnRva2VucG9ydC52MS5VcGRhdGVXZWlnaHRzUmVzcG9uc2USTwoKU2xlZXBNb2RlbBIfLnRva2VucG9ydC52MS5TbGVlcE1vZGVsUmVxdWVzdBogLnRva2VucG9ydC52MS5TbGVlcE1vZGVsUmVzcG9uc2USTAoJV2FrZU1vZGVsEh4udG9rZW5wb3J0LnYxLldha2VNb2RlbFJlcXVlc3QaHy50b2tlbnBvcnQudjEuV2FrZU1vZGVsUmVzcG9uc2VCSQoMdG9rZW5wb3J0LnYxQg5JbmZlcmVuY2VQcm90b1ABWid0b2tlbnBvcnQuZXhhbXBsZS90b2tlbnBvcnQvdG9rZW5wb3J0djFiBnByb3RvMw");
 
 /**
  * One prompt, and how to answer it. An absent sampling field takes the model's default.
@@ -190,6 +190,21 @@ export type GenerateRequest = Message$1<"tokenport.v1.GenerateRequest"> & {
    * @generated from field: bool echo = 21;
    */
   echo: boolean;
+
+  /**
+   * Return the prompt as `echo` does, with its logprobs and this many alternatives, whatever `logprobs` is.
+   *
+   * @generated from field: optional int32 prompt_logprobs = 43;
+   */
+  promptLogprobs?: number | undefined;
+
+  /**
+   * With `logprobs`: those of the answer are of the distribution that each token was drawn from, after penalties,
+   * biases, formats, temperature and filters. At temperature 0 they are 0. The prompt's stay the model's own.
+   *
+   * @generated from field: bool processed_logprobs = 44;
+   */
+  processedLogprobs: boolean;
 
   /**
    * With `prompt`: the text after the gap to fill. Needs a model with fill-in-the-middle tokens.
@@ -774,7 +789,7 @@ export type GenerateResponse = Message$1<"tokenport.v1.GenerateResponse"> & {
   accepted?: Accepted | undefined;
 
   /**
-   * The prompt, if `echo` was set.
+   * The prompt, if `echo` or `prompt_logprobs` was set.
    *
    * @generated from field: tokenport.v1.Echo echo = 2;
    */
@@ -997,7 +1012,7 @@ export type Echo = Message$1<"tokenport.v1.Echo"> & {
   text: string;
 
   /**
-   * One entry for each prompt token, if `logprobs` was set. The first has no logprob.
+   * One entry for each prompt token, if `logprobs` or `prompt_logprobs` was set. The first has no logprob.
    *
    * @generated from field: repeated tokenport.v1.TokenLogprob logprobs = 2;
    */
@@ -1124,7 +1139,7 @@ export const ToolCallPartSchema: GenMessage<ToolCallPart> = /*@__PURE__*/
   messageDesc(file_tokenport_v1_inference, 20);
 
 /**
- * A token and how likely the model found it, before temperature, penalties and formats.
+ * A token and how likely the model found it, before temperature, penalties and formats, unless `processed_logprobs`.
  *
  * @generated from message tokenport.v1.TokenLogprob
  */
@@ -1163,6 +1178,13 @@ export type TokenLogprob = Message$1<"tokenport.v1.TokenLogprob"> & {
    * @generated from field: bool control = 5;
    */
   control: boolean;
+
+  /**
+   * For a prompt's token that has a logprob: its place among all tokens, where 1 is the likeliest.
+   *
+   * @generated from field: int32 rank = 6;
+   */
+  rank: number;
 };
 
 /**
@@ -1642,6 +1664,13 @@ export type LoadModelRequest = Message$1<"tokenport.v1.LoadModelRequest"> & {
    * @generated from field: string parent = 3;
    */
   parent: string;
+
+  /**
+   * With `adapter_path`: if `model` is a LoRA already, replace it as UpdateWeights does, instead of refusing.
+   *
+   * @generated from field: bool replace = 4;
+   */
+  replace: boolean;
 };
 
 /**
@@ -1713,6 +1742,139 @@ export type UnloadModelResponse = Message$1<"tokenport.v1.UnloadModelResponse"> 
  */
 export const UnloadModelResponseSchema: GenMessage<UnloadModelResponse> = /*@__PURE__*/
   messageDesc(file_tokenport_v1_inference, 38);
+
+/**
+ * New weights for a listed model.
+ *
+ * @generated from message tokenport.v1.UpdateWeightsRequest
+ */
+export type UpdateWeightsRequest = Message$1<"tokenport.v1.UpdateWeightsRequest"> & {
+  /**
+   * The name of a model or a LoRA. Empty means the default model.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+
+  /**
+   * A folder on the server, or a hub id. A model takes only the weights from it, which must have the same shapes.
+   *
+   * @generated from field: string path = 2;
+   */
+  path: string;
+};
+
+/**
+ * Describes the message tokenport.v1.UpdateWeightsRequest.
+ * Use `create(UpdateWeightsRequestSchema)` to create a new message.
+ */
+export const UpdateWeightsRequestSchema: GenMessage<UpdateWeightsRequest> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 39);
+
+/**
+ * A model has its new weights.
+ *
+ * @generated from message tokenport.v1.UpdateWeightsResponse
+ */
+export type UpdateWeightsResponse = Message$1<"tokenport.v1.UpdateWeightsResponse"> & {
+  /**
+   * The model as it now is, with its new fingerprint.
+   *
+   * @generated from field: tokenport.v1.Model model = 1;
+   */
+  model?: Model | undefined;
+};
+
+/**
+ * Describes the message tokenport.v1.UpdateWeightsResponse.
+ * Use `create(UpdateWeightsResponseSchema)` to create a new message.
+ */
+export const UpdateWeightsResponseSchema: GenMessage<UpdateWeightsResponse> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 40);
+
+/**
+ * Asks for a model to be put to sleep.
+ *
+ * @generated from message tokenport.v1.SleepModelRequest
+ */
+export type SleepModelRequest = Message$1<"tokenport.v1.SleepModelRequest"> & {
+  /**
+   * The model's name. Empty means the default model.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message tokenport.v1.SleepModelRequest.
+ * Use `create(SleepModelRequestSchema)` to create a new message.
+ */
+export const SleepModelRequestSchema: GenMessage<SleepModelRequest> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 41);
+
+/**
+ * A model is asleep.
+ *
+ * @generated from message tokenport.v1.SleepModelResponse
+ */
+export type SleepModelResponse = Message$1<"tokenport.v1.SleepModelResponse"> & {
+  /**
+   * The model as it now is.
+   *
+   * @generated from field: tokenport.v1.Model model = 1;
+   */
+  model?: Model | undefined;
+};
+
+/**
+ * Describes the message tokenport.v1.SleepModelResponse.
+ * Use `create(SleepModelResponseSchema)` to create a new message.
+ */
+export const SleepModelResponseSchema: GenMessage<SleepModelResponse> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 42);
+
+/**
+ * Asks for a model to be woken.
+ *
+ * @generated from message tokenport.v1.WakeModelRequest
+ */
+export type WakeModelRequest = Message$1<"tokenport.v1.WakeModelRequest"> & {
+  /**
+   * The model's name. Empty means the default model.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+};
+
+/**
+ * Describes the message tokenport.v1.WakeModelRequest.
+ * Use `create(WakeModelRequestSchema)` to create a new message.
+ */
+export const WakeModelRequestSchema: GenMessage<WakeModelRequest> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 43);
+
+/**
+ * A model is awake.
+ *
+ * @generated from message tokenport.v1.WakeModelResponse
+ */
+export type WakeModelResponse = Message$1<"tokenport.v1.WakeModelResponse"> & {
+  /**
+   * The model as it now is.
+   *
+   * @generated from field: tokenport.v1.Model model = 1;
+   */
+  model?: Model | undefined;
+};
+
+/**
+ * Describes the message tokenport.v1.WakeModelResponse.
+ * Use `create(WakeModelResponseSchema)` to create a new message.
+ */
+export const WakeModelResponseSchema: GenMessage<WakeModelResponse> = /*@__PURE__*/
+  messageDesc(file_tokenport_v1_inference, 44);
 
 /**
  * A served model. While it is not loaded, only `name`, `created`, `state` and `parent` are set.
@@ -1825,7 +1987,7 @@ export type Model = Message$1<"tokenport.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 39);
+  messageDesc(file_tokenport_v1_inference, 45);
 
 /**
  * What a client needs to know to build prompts of its own.
@@ -1874,7 +2036,7 @@ export type TokenizerInfo = Message$1<"tokenport.v1.TokenizerInfo"> & {
  * Use `create(TokenizerInfoSchema)` to create a new message.
  */
 export const TokenizerInfoSchema: GenMessage<TokenizerInfo> = /*@__PURE__*/
-  messageDesc(file_tokenport_v1_inference, 40);
+  messageDesc(file_tokenport_v1_inference, 46);
 
 /**
  * Who speaks in a turn.
@@ -2060,6 +2222,13 @@ export enum ModelState {
    * @generated from enum value: MODEL_STATE_FAILED = 5;
    */
   FAILED = 5,
+
+  /**
+   * Its memory is free, and it refuses requests until the admin wakes it.
+   *
+   * @generated from enum value: MODEL_STATE_ASLEEP = 6;
+   */
+  ASLEEP = 6,
 }
 
 /**
@@ -2216,6 +2385,38 @@ export const InferenceService: GenService<{
     methodKind: "unary";
     input: typeof UnloadModelRequestSchema;
     output: typeof UnloadModelResponseSchema;
+  },
+  /**
+   * Gives a model or a LoRA new weights under the same name. Open requests end on the old ones, and new requests wait.
+   * If the weights are refused, the old ones go on serving. It wakes a model that is asleep. Needs the admin key.
+   *
+   * @generated from rpc tokenport.v1.InferenceService.UpdateWeights
+   */
+  updateWeights: {
+    methodKind: "unary";
+    input: typeof UpdateWeightsRequestSchema;
+    output: typeof UpdateWeightsResponseSchema;
+  },
+  /**
+   * Frees a model's memory once its open requests have ended. Until it is woken, requests for it and for its LoRAs fail
+   * with the reason MODEL_ASLEEP. Needs the admin key.
+   *
+   * @generated from rpc tokenport.v1.InferenceService.SleepModel
+   */
+  sleepModel: {
+    methodKind: "unary";
+    input: typeof SleepModelRequestSchema;
+    output: typeof SleepModelResponseSchema;
+  },
+  /**
+   * Loads a model that is asleep, and returns when it is ready. Needs the admin key.
+   *
+   * @generated from rpc tokenport.v1.InferenceService.WakeModel
+   */
+  wakeModel: {
+    methodKind: "unary";
+    input: typeof WakeModelRequestSchema;
+    output: typeof WakeModelResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_tokenport_v1_inference, 0);
