@@ -2,8 +2,10 @@
 
 import asyncio
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be older than ours, which then runs first)
+import os
 import threading
 import weakref
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -14,11 +16,11 @@ from tokenport_cli.model_settings import MODEL_SETTINGS, model_options
 from tokenport_cli.running import serve_until
 from tokenport_cli.settings import find, read_values, unknown
 from tokenport_cli.site import PROCESS_SETTINGS, SITE_SETTINGS, Site
-from tokenport_server.catalog.catalog import Catalog
+from tokenport_server.catalog.catalog import Catalog, Listing
 from tokenport_server.catalog.load_lent import LentModel
 from tokenport_server.catalog.loras import Loras
 from tokenport_server.catalog.residency import Limits
-from tokenport_server.errors import StartupError
+from tokenport_server.errors import Reason, RequestError, StartupError
 from tokenport_server.options import LOADING, ModelOptions
 from tokenport_server.text.model import ServedModel
 
@@ -80,6 +82,26 @@ class Server:
         if self._run:
             self._run.stop()
 
+    def update_weights(self, source: Any = None) -> str:
+        """Serve the weights that the model now has, or those of another model or a folder. Returns the fingerprint.
+
+        Open requests end on the old weights first. Raises ValueError for weights that are refused.
+        """
+        weights = os.fspath(source) if isinstance(source, str | os.PathLike) else self._model.weights(source)
+        return self._ready().order(lambda catalog: catalog.update_weights("", weights))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> str:
+        """Add a LoRA, or replace the one of that name. Returns its fingerprint. Raises ValueError if it is refused."""
+        return self._ready().order(lambda catalog: catalog.add_lora(name, "", os.fspath(path), replace=True))
+
+    def sleep(self) -> None:
+        """Free the engine's memory and give the model back, once open requests have ended. New ones are refused."""
+        self._ready().order(lambda catalog: catalog.sleep(""))
+
+    def wake(self) -> str:
+        """Serve again after `sleep`. Returns the fingerprint."""
+        return self._ready().order(lambda catalog: catalog.load(""))
+
     def __enter__(self) -> Self:
         self.start(block=False)
         try:
@@ -120,7 +142,9 @@ class _Run:
         except StartupError as error:
             raise ValueError(str(error)) from None
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
-        catalog = Catalog({options.name: partial(model.load, options)}, Limits(), preload=True, loras=loras)
+        self._catalog = catalog = Catalog(
+            {options.name: partial(model.load, options)}, Limits(), preload=True, loras=loras
+        )
         threading.Thread(target=self._serve, args=(catalog, site), name="tokenport", daemon=True).start()
         # `atexit` comes too late: Python first waits for the loop's worker threads, one of which follows the gateway.
         threading._register_atexit(_stop_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
@@ -129,6 +153,14 @@ class _Run:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._stopping.set)
         _wait(self.ended)
+
+    def order(self, call: Callable[[Catalog], Coroutine[Any, Any, Listing]]) -> str:
+        """Wait for an admin's call. Returns the model's fingerprint, if it is loaded."""
+        try:
+            model = asyncio.run_coroutine_threadsafe(call(self._catalog), self._loop).result().model
+        except RequestError as error:
+            raise (ValueError if error.reason is Reason.INVALID_VALUE else RuntimeError)(str(error)) from None
+        return model.fingerprint if model else ""
 
     def raise_failure(self) -> None:
         if self._failure:

@@ -75,7 +75,7 @@ def _addresses(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -
     [
         pick(PROCESS_SETTINGS, "grace_period", "How long open requests get to finish after SIGTERM."),
         *(pick(SITE_SETTINGS, field) for field in ("host", "port", "cors_origin", "path_prefix")),
-        pick(SITE_SETTINGS, "admin_key", "Allows POST /shutdown, which stops this gateway."),
+        pick(SITE_SETTINGS, "admin_key", "Allows POST /shutdown, which stops this gateway, and a trainer's routes."),
         *settings_of(Access),
     ]
 )

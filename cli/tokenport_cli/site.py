@@ -64,7 +64,7 @@ class Site(RequestLimits, HttpLimits, Access):
         int | None, _logs("Serve the model server's metrics on this port, at /metrics.", "port")
     ] = None
     admin_key: Annotated[
-        str | None, _access("Allows loading and unloading by RPC, and POST /shutdown.", "key", default="off")
+        str | None, _access("Allows loading, unloading, new weights, sleep and POST /shutdown.", "key", default="off")
     ] = None
     tls_client_ca: Annotated[
         str | None, _access("Mutual TLS: gRPC callers must have a certificate that it signed.", "secret file")

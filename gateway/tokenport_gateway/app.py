@@ -38,7 +38,7 @@ def create_app(
     cors_origins: Sequence[str],
     hosts: AllowedHosts,
     ping_seconds: float,
-    shutdown: Route,
+    admin_routes: Sequence[Route],
     keys: Keys,
     limits: HttpLimits,
     neighbours: Neighbours,
@@ -46,7 +46,7 @@ def create_app(
     limiter: Limiter,
     reloader: Reloader,
 ) -> ASGIApp:
-    routes, metrics, lag = (*ROUTES, shutdown), Metrics(), Lag()
+    routes, metrics, lag = (*ROUTES, *admin_routes), Metrics(), Lag()
     scrape, shared = (
         Scrape(metrics, pool, neighbours),
         (ByteBudget(limits.max_total_body_size), Garbage(), lag, limiter),

@@ -24,7 +24,7 @@ from tokenport_gateway.core.prefix import PathPrefix
 from tokenport_gateway.core.scrape import Neighbours
 from tokenport_gateway.core.stall import ImpatientProtocol
 from tokenport_gateway.limits import HttpLimits
-from tokenport_gateway.native.shutdown import shutdown_route
+from tokenport_gateway.native.admin import admin_routes
 from tokenport_gateway.playground import GrpcPort
 
 _BACKLOG = 4096
@@ -114,7 +114,7 @@ def create_server(
         cors_origins,
         hosts,
         ping_seconds,
-        shutdown_route(admin_key, stop),
+        admin_routes(admin_key, stop),
         keys,
         limits,
         neighbours or Neighbours(),

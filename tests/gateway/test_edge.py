@@ -55,6 +55,8 @@ def test_every_example_in_the_docs_works(api):
     paths = api.get("/openapi.json").json["paths"]
     posts = {path: methods["post"] for path, methods in paths.items() if "post" in methods}
     assert CHAT in posts
-    assert "admin key" in posts.pop("/shutdown")["summary"]
+    for path in [path for path, operation in posts.items() if "admin key" in operation["summary"]]:
+        example = posts.pop(path).get("requestBody", {}).get("content", {}).get("application/json", {}).get("example")
+        assert api.post(path, **example or {}).refusal == (403, "admin_off", None), path
     for path, operation in posts.items():
         assert api.post(path, **operation["requestBody"]["content"]["application/json"]["example"]).status == 200, path

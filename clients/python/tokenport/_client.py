@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, Unpack
@@ -15,9 +16,18 @@ from tokenport._pool import Blocking, OnLoop, Pool, PoolOptions, finish
 from tokenport._results import Answer, Model, RankedDocument
 from tokenport._streams import AsyncStream, Stream
 from tokenport._tls import Tls
-from tokenport.v1.inference_pb2 import GenerateRequest, ListModelsResponse
+from tokenport.v1.inference_pb2 import (
+    GenerateRequest,
+    ListModelsResponse,
+    LoadModelRequest,
+    SleepModelRequest,
+    UnloadModelRequest,
+    UpdateWeightsRequest,
+    WakeModelRequest,
+)
 
 _T = TypeVar("_T")
+_Path = str | os.PathLike[str]
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
@@ -28,6 +38,10 @@ def _addresses(given: str | Sequence[str]) -> Sequence[str]:
         if not address or address.startswith(("http://", "https://", "grpc://")):
             raise ValueError(f"The address {address!r} is not HOST:PORT, such as {_DEFAULT_ADDRESS}.")
     return given
+
+
+def _adapter(name: str, path: _Path, parent: str | None) -> LoadModelRequest:
+    return LoadModelRequest(model=name, adapter_path=os.fspath(path), parent=parent, replace=True)
 
 
 class _Connection:
@@ -126,6 +140,29 @@ class Client(_Connection):
         """Describe the served models, the default one first."""
         return _results.models(ListModelsResponse(models=finish(self._pool.models())))
 
+    def update_weights(self, path: _Path, *, model: str | None = None) -> Model:
+        """Give a model or a LoRA new weights from a folder on the server, and return once they serve.
+
+        This and the next four reach every replica, and need the admin key as the client's `api_key`.
+        """
+        return self._tell("UpdateWeights", UpdateWeightsRequest(model=model, path=os.fspath(path)))
+
+    def load_adapter(self, name: str, path: _Path, *, parent: str | None = None) -> Model:
+        """Add a LoRA, or replace the one of that name."""
+        return self._tell("LoadModel", _adapter(name, path, parent))
+
+    def unload(self, model: str) -> Model:
+        """Remove a LoRA, or free a model until its next request."""
+        return self._tell("UnloadModel", UnloadModelRequest(model=model))
+
+    def sleep(self, model: str | None = None) -> Model:
+        """Free a model's memory, and have its requests refused until `wake`."""
+        return self._tell("SleepModel", SleepModelRequest(model=model))
+
+    def wake(self, model: str | None = None) -> Model:
+        """Load a model that is asleep."""
+        return self._tell("WakeModel", WakeModelRequest(model=model))
+
     def close(self) -> None:
         """Cancel the open calls and disconnect."""
         finish(self._pool.close())
@@ -138,6 +175,9 @@ class Client(_Connection):
 
     def _call(self, method: str, request: Proto) -> Any:
         return finish(self._pool.call(method, request, self._timeout))
+
+    def _tell(self, method: str, request: Proto) -> Model:
+        return _results.model(finish(self._pool.tell_all(method, request, self._timeout)).model)
 
     def _answer(self, request: GenerateRequest) -> Answer:
         return _results.answer(finish(self._pool.generate(request, self._timeout)))
@@ -201,6 +241,21 @@ class AsyncClient(_Connection):
     async def models(self) -> list[Model]:
         return _results.models(ListModelsResponse(models=await self._pool.models()))
 
+    async def update_weights(self, path: _Path, *, model: str | None = None) -> Model:
+        return await self._tell("UpdateWeights", UpdateWeightsRequest(model=model, path=os.fspath(path)))
+
+    async def load_adapter(self, name: str, path: _Path, *, parent: str | None = None) -> Model:
+        return await self._tell("LoadModel", _adapter(name, path, parent))
+
+    async def unload(self, model: str) -> Model:
+        return await self._tell("UnloadModel", UnloadModelRequest(model=model))
+
+    async def sleep(self, model: str | None = None) -> Model:
+        return await self._tell("SleepModel", SleepModelRequest(model=model))
+
+    async def wake(self, model: str | None = None) -> Model:
+        return await self._tell("WakeModel", WakeModelRequest(model=model))
+
     async def close(self) -> None:
         await self._pool.close()
 
@@ -212,6 +267,9 @@ class AsyncClient(_Connection):
 
     async def _call(self, method: str, request: Proto) -> Any:
         return await self._pool.call(method, request, self._timeout)
+
+    async def _tell(self, method: str, request: Proto) -> Model:
+        return _results.model((await self._pool.tell_all(method, request, self._timeout)).model)
 
     async def _answer(self, request: GenerateRequest) -> Answer:
         return _results.answer(await self._pool.generate(request, self._timeout))

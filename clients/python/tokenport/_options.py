@@ -67,6 +67,8 @@ class _SharedOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     logprobs: int | None
+    processed_logprobs: bool | None
+    prompt_logprobs: int | None
     echo: bool | None
     add_special_tokens: bool | None
     skip_special_tokens: bool | None

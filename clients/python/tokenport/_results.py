@@ -1,6 +1,6 @@
 """What a caller gets back, and how it is read from protobuf."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenport._options import Message, ToolCall
@@ -74,7 +74,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Answer:
-    """A whole answer."""
+    """A whole answer. `fingerprint` names the weights that made it."""
 
     request_id: str
     model: str
@@ -82,6 +82,8 @@ class Answer:
     choices: list[Choice]
     echo: Echo | None
     usage: Usage
+    fingerprint: str = ""
+    prompt_token_ids: list[int] = field(default_factory=list, repr=False)
 
     @property
     def text(self) -> str:
@@ -106,7 +108,7 @@ class Model:
     """A served model. `kind` is "generation", "embedding" or "reranking"."""
 
     name: str
-    state: str  # "unloaded", "loading", "loaded", "unloading" or "failed"; only a loaded model tells the rest
+    state: str  # "unloaded", "loading", "loaded", "unloading", "failed" or "asleep"; only a loaded model tells the rest
     kind: str
     context_length: int
     device: str
@@ -114,6 +116,7 @@ class Model:
     quantization: str = ""
     parent: str = ""  # of a LoRA
     takes_images: bool = False
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -132,6 +135,8 @@ def answer(response: pb.GenerateResponse) -> Answer:
         choices=[choice(each) for each in response.choices],
         echo=echo(response.echo) if response.HasField("echo") else None,
         usage=usage(response.usage),
+        fingerprint=response.accepted.fingerprint,
+        prompt_token_ids=list(response.accepted.prompt_token_ids),
     )
 
 
@@ -162,20 +167,22 @@ def usage(counts: pb.Usage) -> Usage:
 
 
 def models(response: pb.ListModelsResponse) -> list[Model]:
-    return [
-        Model(
-            name=m.name,
-            state=_STATES.get(m.state, ""),
-            kind=_KINDS.get(m.kind, ""),
-            context_length=m.context_length,
-            device=m.device,
-            dtype=m.dtype,
-            quantization=m.quantization,
-            parent=m.parent,
-            takes_images=m.takes_images,
-        )
-        for m in response.models
-    ]
+    return list(map(model, response.models))
+
+
+def model(m: pb.Model) -> Model:
+    return Model(
+        name=m.name,
+        state=_STATES.get(m.state, ""),
+        kind=_KINDS.get(m.kind, ""),
+        context_length=m.context_length,
+        device=m.device,
+        dtype=m.dtype,
+        quantization=m.quantization,
+        parent=m.parent,
+        takes_images=m.takes_images,
+        fingerprint=m.fingerprint,
+    )
 
 
 def vectors(response: pb.EmbedResponse) -> list[list[float]]:

@@ -17,6 +17,7 @@ class _StreamState:
         self.request_id: str = generation.accepted.request_id
         self.model: str = generation.accepted.model
         self.seed: int = generation.accepted.seed
+        self.fingerprint: str = generation.accepted.fingerprint
         self.echo: Echo | None = None
         """The prompt, if it was asked for. It arrives before the first piece."""
         self.usage: Usage | None = None

@@ -77,6 +77,10 @@ def explain(error: Exception, param: Callable[[str], str]) -> ApiError:
             return ApiError(429, "rate_limit_exceeded", str(error))
         case TokenportError(reason="MODEL_NOT_ALLOWED"):
             return ApiError(403, "model_not_allowed", str(error), "model")
+        case TokenportError(reason="MODEL_ASLEEP"):
+            return ApiError(503, "model_asleep", str(error), "model")
+        case TokenportError(reason="ADMIN_OFF"):
+            return ApiError(403, "admin_off", "This route is off. Start the model server with --admin-key too.")
         case TokenportError(reason="READER_STALLED"):
             return ApiError(408, "reader_stalled", str(error))
         case TokenportError(reason="INVALID_KEY"):  # not a 401, since the caller's own key is good

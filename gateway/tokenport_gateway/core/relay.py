@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from starlette.types import Send
 
+from tokenport import InvalidRequestError
 from tokenport._pool import Generation
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.errors import ApiError
@@ -29,6 +30,9 @@ class Encoder(ABC):
 
     @abstractmethod
     def start(self, accepted: pb.Accepted) -> bytes: ...
+
+    def begin(self, prompt: int, accepted: pb.Accepted) -> None:  # noqa: B027 (few need it)
+        """Is told of each prompt, before `start`."""
 
     async def echo(self, prompt: int, echo: pb.Echo) -> AsyncIterator[bytes]:
         """An event at a time, since each may take megabytes."""
@@ -65,6 +69,22 @@ async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
+async def for_each_prompt(
+    call: Callable[[pb.GenerateRequest], Awaitable[T]], requests: Sequence[pb.GenerateRequest]
+) -> list[T]:
+    """Where there are several, the refusal of a prompt names its index."""
+
+    async def naming(index: int) -> T:
+        try:
+            return await call(requests[index])
+        except InvalidRequestError as error:
+            if len(requests) > 1 and error.field in ("prompt", "token_ids"):
+                error.args = (f"prompt[{index}]: {error}",)
+            raise
+
+    return await all_of(map(naming, range(len(requests))))
+
+
 def total(usages: Sequence[pb.Usage]) -> pb.Usage:
     return pb.Usage(**{name: sum(getattr(u, name) for u in usages) for name in pb.Usage.DESCRIPTOR.fields_by_name})
 
@@ -80,19 +100,22 @@ class Relay:
 
     async def run(self, pool: KeyedPool, requests: Sequence[pb.GenerateRequest], ping_seconds: float) -> None:
         """Raise a refusal while the status can still say so; after that, a failure is the stream's last event."""
-        calls: dict[int, Generation] = {}
+        opened: list[Generation] = []
 
-        async def begin(prompt: int) -> None:
-            calls[prompt] = await pool.stream(requests[prompt])
+        async def begin(request: pb.GenerateRequest) -> Generation:
+            opened.append(call := await pool.stream(request))
+            return call
 
         try:
-            await all_of(begin(prompt) for prompt in range(len(requests)))
+            calls = await for_each_prompt(begin, requests)
+            for prompt, call in enumerate(calls):
+                self._encoder.begin(prompt, call.accepted)
             headers = ((b"content-type", self._encoder.media_type), *_HEADERS)
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             pings = asyncio.create_task(self._ping(ping_seconds))
             try:
                 await self._write(self._encoder.start(calls[0].accepted))
-                usages = await all_of(self._forward(prompt, call) for prompt, call in calls.items())
+                usages = await all_of(self._forward(prompt, call) for prompt, call in enumerate(calls))
                 last: bytes | None = self._encoder.end(total(usages))
             except Exception as error:
                 failure = self._explain(error)
@@ -103,7 +126,7 @@ class Relay:
             if last is not None:
                 await self._send({"type": "http.response.body", "body": last})
         finally:
-            for call in calls.values():
+            for call in opened:
                 call.cancel()
 
     async def _forward(self, prompt: int, call: Generation) -> pb.Usage:

@@ -56,8 +56,9 @@ async def answer(body: ChatBody, context: Context) -> JsonObject | Streamed:
         return Streamed([request], _Chunks(reply_id, body))
     response = await context.pool.generate(request)
     return envelope(reply_id, "chat.completion", response.accepted) | {
-        "choices": (await _whole_choice(choice, scored) for choice in response.choices),
+        "choices": (await _whole_choice(choice, scored) | body.token_fields(choice) for choice in response.choices),
         "usage": usage_json(response.usage),
+        **await body.prompt_fields(response),
     }
 
 
@@ -107,10 +108,16 @@ class _Chunks(ChunkEncoder):
     def __init__(self, reply_id: str, body: ChatBody) -> None:
         super().__init__(reply_id, "chat.completion.chunk", body.stream_options)
         self._begun: set[int] = set()
+        self._returns_ids = body.return_token_ids
+
+    def start(self, accepted: pb.Accepted) -> bytes:
+        self._prompt_ids = accepted.prompt_token_ids
+        return super().start(accepted)
 
     def delta(self, prompt: int, piece: pb.Choice) -> bytes:
         index, finish = piece.index, FINISH_REASONS.get(piece.finish_reason)
         delta: JsonObject = {}
+        is_first = not self._begun
         if index not in self._begun:  # the role waits for the first token, since benchmarks time the first chunk
             self._begun.add(index)
             delta = {"role": "assistant", "content": ""}
@@ -121,6 +128,8 @@ class _Chunks(ChunkEncoder):
         if piece.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
         logprobs = _logprobs(token_entries(piece.logprobs)) if piece.logprobs else None
-        if not (delta or finish or logprobs):
-            return b""
-        return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+        if self._returns_ids:
+            beside = b',"prompt_token_ids":' + msgspec.json.encode(list(self._prompt_ids)) if is_first else b""
+            return self.chunk(choice | {"token_ids": list(piece.token_ids)}, beside)
+        return self.chunk(choice) if delta or finish or logprobs else b""

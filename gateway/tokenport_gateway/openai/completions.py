@@ -8,7 +8,7 @@ from tokenport._results import FINISH_REASONS
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core.body import Int32, JsonObject
 from tokenport_gateway.core.errors import invalid, too_large
-from tokenport_gateway.core.relay import Streamed, all_of, total
+from tokenport_gateway.core.relay import Streamed, for_each_prompt, total
 from tokenport_gateway.core.routes import Context
 from tokenport_gateway.openai.logprobs import LegacyLogprobs
 from tokenport_gateway.openai.shared import ChoicesBody, ChunkEncoder, envelope, usage_json
@@ -35,10 +35,10 @@ async def answer(body: CompletionBody, context: Context) -> JsonObject | Streame
     prompts = await context.compute(lambda: _prompts(body.prompt))
     _check_batch(shared, len(prompts), context)
     requests = await context.compute(lambda: _fan_out(shared, prompts, context.request_id))
-    reply_id, choices = f"cmpl-{context.request_id}", _Choices(body.choice_count or 1, scored=logprobs is not None)
+    reply_id, choices = f"cmpl-{context.request_id}", _Choices(body, scored=logprobs is not None)
     if body.stream:
         return Streamed(requests, _Chunks(reply_id, body, choices))
-    responses: list[pb.GenerateResponse] = await all_of([context.pool.generate(each) for each in requests])
+    responses: list[pb.GenerateResponse] = await for_each_prompt(context.pool.generate, requests)
     return envelope(reply_id, "text_completion", responses[0].accepted) | {
         "choices": choices.whole(responses),
         "usage": usage_json(total([response.usage for response in responses])),
@@ -77,15 +77,17 @@ def _fan_out(shared: pb.GenerateRequest, prompts: list[str | list[int]], request
 class _Choices:
     """Writes choices, or their pieces, numbered through the whole batch."""
 
-    def __init__(self, n: int, scored: bool) -> None:
-        self.n = n
+    def __init__(self, body: CompletionBody, scored: bool) -> None:
+        self.n = body.choice_count or 1
+        self._body = body
         self._scored = scored
         self._logprobs: defaultdict[int, LegacyLogprobs] = defaultdict(lambda: LegacyLogprobs(pb.Echo()))
 
     async def whole(self, responses: Sequence[pb.GenerateResponse]) -> AsyncIterator[JsonObject]:
         for prompt, response in enumerate(responses):
-            async for choice in self.begin(prompt, response.echo, response.choices):
-                yield choice
+            about_prompt = await self._body.prompt_fields(response)
+            async for choice in self.begin(prompt, response.echo if self._body.echo else pb.Echo(), response.choices):
+                yield choice | about_prompt
             self._logprobs.clear()
 
     async def begin(self, prompt: int, echo: pb.Echo, choices: Iterable[pb.Choice]) -> AsyncIterator[JsonObject]:
@@ -106,13 +108,27 @@ class _Choices:
 
     def _choice(self, prompt: int, choice: pb.Choice, text: str, logprobs: JsonObject | None) -> JsonObject:
         index, finish = prompt * self.n + choice.index, FINISH_REASONS.get(choice.finish_reason)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish} | self._body.token_fields(
+            choice
+        )
 
 
 class _Chunks(ChunkEncoder):
     def __init__(self, reply_id: str, body: CompletionBody, choices: _Choices) -> None:
         super().__init__(reply_id, "text_completion", body.stream_options)
         self._choices = choices
+        self._returns_ids = body.return_token_ids
+        self._owed_ids: dict[int, Sequence[int]] = {}  # a prompt's, for the first chunk of each of its choices
+
+    def begin(self, prompt: int, accepted: pb.Accepted) -> None:
+        if self._returns_ids:
+            n = self._choices.n
+            self._owed_ids |= dict.fromkeys(range(prompt * n, (prompt + 1) * n), accepted.prompt_token_ids)
+
+    def chunk(self, choice: JsonObject, other_fields: bytes = b"") -> bytes:
+        if self._owed_ids and choice["index"] in self._owed_ids:
+            choice["prompt_token_ids"] = list(self._owed_ids.pop(choice["index"]))
+        return super().chunk(choice, other_fields)
 
     async def echo(self, prompt: int, echo: pb.Echo) -> AsyncIterator[bytes]:
         async for choice in self._choices.begin(prompt, echo, (pb.Choice(index=i) for i in range(self._choices.n))):

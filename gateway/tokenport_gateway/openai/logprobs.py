@@ -1,4 +1,4 @@
-"""Logprobs in OpenAI's two shapes."""
+"""Logprobs in OpenAI's two shapes, and a prompt's in vLLM's."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,11 @@ def token_entries(entries: Iterable[pb.TokenLogprob]) -> list[JsonObject]:
 async def all_token_entries(entries: Sequence[pb.TokenLogprob]) -> list[object]:
     """`token_entries` for any number of tokens."""
     return [encoded(token_entries(some)) async for some in slices(entries)]
+
+
+async def prompt_entries(entries: Sequence[pb.TokenLogprob]) -> list[object]:
+    """For each token but the first: it and its alternatives, by their ids."""
+    return [encoded(list(map(_by_id, some))) async for some in slices(entries)]
 
 
 class LegacyLogprobs:
@@ -55,6 +60,15 @@ class LegacyLogprobs:
             # A control token is left out of the text, but it does end an unfinished character.
             self._offset += len(self._decoder.decode(b"" if entry.control else entry.token, final=entry.control))
         return columns
+
+
+def _by_id(entry: pb.TokenLogprob) -> JsonObject | None:
+    if not entry.HasField("logprob"):
+        return None
+    return {
+        str(each.token_id): {"logprob": _finite(each), "rank": rank, "decoded_token": _spell(each.token)}
+        for rank, each in ((entry.rank, entry), *enumerate(entry.alternatives, 1))
+    }
 
 
 def _likeliest(entry: pb.TokenLogprob) -> dict[str, float]:

@@ -10,6 +10,7 @@ from tokenport_gateway.core.body import Int32, JsonObject
 from tokenport_gateway.core.errors import ApiError, invalid, openai_error, unsupported
 from tokenport_gateway.core.relay import Encoder
 from tokenport_gateway.core.sampling import ANY_OBJECT, SamplingBody, schema_format
+from tokenport_gateway.openai.logprobs import prompt_entries
 
 
 class ResponseFormat(msgspec.Struct):
@@ -29,6 +30,9 @@ class ChoicesBody(SamplingBody, kw_only=True):
     best_of: Int32 | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    prompt_logprobs: Int32 | None = None
+    processed_logprobs: bool | None = None
 
     @property
     def choice_count(self) -> int | None:
@@ -37,7 +41,23 @@ class ChoicesBody(SamplingBody, kw_only=True):
     def request(self, **fields: Any) -> pb.GenerateRequest:
         if self.best_of is not None and self.best_of > max(self.choice_count or 1, 1):
             raise unsupported("best_of", "it cannot be more than n. Ask for more choices, and pick by their logprobs.")
+        if self.stream and self.prompt_logprobs:
+            raise unsupported("prompt_logprobs", "a stream has no place for them. Leave out `stream`.")
+        fields["prompt_logprobs"] = None if self.stream else self.prompt_logprobs
+        fields["processed_logprobs"] = self.processed_logprobs
         return super().request(max_tokens=self.max_completion_tokens, n=self.choice_count, **fields)
+
+    async def prompt_fields(self, response: pb.GenerateResponse) -> JsonObject:
+        """What was asked about the prompt, as vLLM gives it."""
+        fields: JsonObject = {}
+        if self.return_token_ids:
+            fields["prompt_token_ids"] = list(response.accepted.prompt_token_ids)
+        if self.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = await prompt_entries(response.echo.logprobs)
+        return fields
+
+    def token_fields(self, choice: pb.Choice) -> JsonObject:
+        return {"token_ids": list(choice.token_ids)} if self.return_token_ids else {}
 
     def formats(self) -> dict[str, pb.OutputFormat]:
         formats, asked = super().formats(), self.response_format
@@ -91,8 +111,8 @@ class ChunkEncoder(Encoder):
         self._opening = b"data: " + msgspec.json.encode(envelope(self._id, self._kind, accepted))[:-1]
         return b""
 
-    def chunk(self, choice: JsonObject) -> bytes:
-        return b'%b,"choices":[%b]}\n\n' % (self._opening, msgspec.json.encode(choice))
+    def chunk(self, choice: JsonObject, other_fields: bytes = b"") -> bytes:
+        return b'%b,"choices":[%b]%b}\n\n' % (self._opening, msgspec.json.encode(choice), other_fields)
 
     def end(self, usage: pb.Usage) -> bytes:
         counts = b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, msgspec.json.encode(usage_json(usage)))

@@ -14,8 +14,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tokenport_server.backends import wire
+from tokenport_server.backends.generator import Generator
 from tokenport_server.backends.vitals import Probed
-from tokenport_server.backends.worker import Inbox, make_engine, run_engine
+from tokenport_server.backends.worker import Inbox, run_engine
 from tokenport_server.engine.encoding import EncodeRequest, Input
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import MemoryShortage, StartupError
@@ -87,9 +88,10 @@ def _serve(parent: _Parent) -> None:
         if options.packed_cache_bytes is None:  # an engine in its caller's own process keeps none
             options = replace(options, packed_cache_bytes=_PACKED_CACHE_BYTES)
         started = start_runner(options, parent.vocabulary.result)
-        engine = make_engine(started, parent.vocabulary.result())
-        _announce(parent, started.info)
-        run_engine(engine, parent.inbox, parent.send, started.adapters)
+        generator = Generator(started, options, parent.vocabulary.result())
+        del started
+        _announce(parent, generator.started.info)
+        generator.run(parent.inbox, parent.send)
 
 
 def _announce(parent: _Parent, info: EngineInfo) -> None:

@@ -9,17 +9,19 @@ from tokenport_server.backends.contract import TokenStream
 from tokenport_server.backends.streams import Streams, lost_engine
 from tokenport_server.engine.messages import EngineStats, TokenRequest
 from tokenport_server.errors import MemoryShortage, StartupError
-from tokenport_server.options import EngineInfo
+from tokenport_server.options import EngineInfo, EngineOptions
 
 
 class OwnBackend:
     """A subclass carries the messages: it gives `send`, and calls `_receive` and `_on_exit` on the event loop."""
 
-    def __init__(self, send: Callable[[wire.Order], None]) -> None:
+    def __init__(self, send: Callable[[wire.Order], None], options: EngineOptions) -> None:
+        self.options = options
         self._order = send
         self._streams = Streams(send)
         self._verdicts: asyncio.Queue[wire.Ready | wire.Refused] = asyncio.Queue()  # the first one counts
         self._adapter_loads: deque[asyncio.Future[str]] = deque()
+        self._swaps: asyncio.Queue[wire.WeightsSwapped | None] = asyncio.Queue()  # None if the engine is lost
         self._exited = asyncio.Event()
 
     def generate(self, request: TokenRequest) -> TokenStream:
@@ -35,6 +37,17 @@ class OwnBackend:
     def unload_adapter(self, digest: str) -> None:
         self._order(wire.UnloadAdapter(digest))
 
+    async def swap_weights(self, weights: wire.SwapWeights) -> EngineInfo:
+        """Raises StartupError. Make no request meanwhile, and do not cancel it."""
+        if self._exited.is_set():
+            raise lost_engine()
+        self._order(weights)
+        if (reply := await self._swaps.get()) is None:
+            raise lost_engine()
+        if reply.error:
+            raise StartupError(reply.error)
+        return reply.info
+
     def stats(self) -> EngineStats | None:
         return self._streams.stats
 
@@ -49,6 +62,8 @@ class OwnBackend:
             self._streams.deliver(reply)
         elif isinstance(reply, wire.AdapterLoaded):
             self._on_adapter(reply)
+        elif isinstance(reply, wire.WeightsSwapped):
+            self._swaps.put_nowait(reply)
         else:
             self._verdicts.put_nowait(reply)
 
@@ -66,6 +81,7 @@ class OwnBackend:
         """`last_words` count only if the engine had not yet said whether it is ready."""
         self._verdicts.put_nowait(last_words)
         self._streams.lose()
+        self._swaps.put_nowait(None)
         for waiter in self._adapter_loads:
             if not waiter.done():  # no fault of the adapter's, so the next engine may take it
                 waiter.set_exception(lost_engine())

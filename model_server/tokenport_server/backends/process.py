@@ -31,8 +31,7 @@ _KILLED = -9  # a child's status after SIGKILL
 
 class ProcessBackend(OwnBackend):
     def __init__(self, options: EngineOptions, spawner: Spawner | None = None) -> None:
-        super().__init__(self._send)
-        self._options = options
+        super().__init__(self._send, options)
         self._spawner = spawner or Spawner()
         self._child: subprocess.Popen[bytes] | None = None
         self._on_cpu = False
@@ -41,7 +40,7 @@ class ProcessBackend(OwnBackend):
 
     async def start(self) -> None:
         self._child = child = self._spawner.take()
-        self._send(wire.Load(self._options))
+        self._send(wire.Load(self.options))
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._write, args=(child.stdin,), name="engine-commands", daemon=True).start()
         threading.Thread(
@@ -60,7 +59,7 @@ class ProcessBackend(OwnBackend):
     async def lost(self) -> None:
         """An engine that hangs is lost too."""
         if not await self._pulse.lasts_until(self._exited, self._cpu_seconds):
-            log.error("The engine has made no progress for %g s (--step-timeout).", self._options.step_timeout)
+            log.error("The engine has made no progress for %g s (--step-timeout).", self.options.step_timeout)
             self._streams.lose()
 
     async def close(self) -> None:
@@ -74,7 +73,7 @@ class ProcessBackend(OwnBackend):
         with contextlib.suppress(psutil.Error):  # a dead child is the reader's to report
             if self._child and self._on_cpu:
                 first = psutil.Process(self._child.pid)
-                ranks = [first, *first.children()] if self._options.tensor_parallel > 1 else [first]
+                ranks = [first, *first.children()] if self.options.tensor_parallel > 1 else [first]
                 return [sum(rank.cpu_times()[:2]) for rank in ranks]
         return []
 

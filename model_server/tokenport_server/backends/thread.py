@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable
 
 from tokenport_server.backends import wire
+from tokenport_server.backends.generator import Generator
 from tokenport_server.backends.own import OwnBackend
-from tokenport_server.backends.worker import Inbox, make_engine, run_engine
+from tokenport_server.backends.worker import Inbox
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.fallback.lent import LentCheckpoint
@@ -20,9 +21,8 @@ log = logging.getLogger(__name__)
 class ThreadBackend(OwnBackend):
     def __init__(self, checkpoint: LentCheckpoint, options: EngineOptions) -> None:
         self._inbox = Inbox()
-        super().__init__(self._inbox.put)
+        super().__init__(self._inbox.put, options)
         self._checkpoint = checkpoint
-        self._options = options
         self._thread: threading.Thread | None = None
 
     async def start(self) -> None:
@@ -59,7 +59,7 @@ class ThreadBackend(OwnBackend):
             loop.call_soon_threadsafe(self._on_exit, wire.Refused(last_words))
 
     def _serve(self, vocabulary: Vocabulary, send: Callable[[wire.Reply], None]) -> None:
-        started = start_runner(self._options, lambda: vocabulary, self._checkpoint)
-        engine = make_engine(started, vocabulary)
-        send(wire.Ready(started.info))
-        run_engine(engine, self._inbox, send, started.adapters)
+        options, lent = self.options, self._checkpoint
+        generator = Generator(start_runner(options, lambda: vocabulary, lent), options, vocabulary, lent)
+        send(wire.Ready(generator.started.info))
+        generator.run(self._inbox, send)

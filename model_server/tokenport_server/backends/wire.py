@@ -1,7 +1,7 @@
 """What a backend and its engine say to each other, and how it is framed on a pipe."""
 
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from msgspec import Struct, msgpack
 
@@ -43,6 +43,13 @@ class UnloadAdapter(Struct, array_like=True, tag=11):
     digest: str
 
 
+class SwapWeights(Struct, array_like=True, tag=12):
+    """Is carried out once every request that came before it has ended. Until it is answered, send no other."""
+
+    path: str = ""
+    checkpoint: Any = None  # in place of a path, for an engine in this process: a `LentCheckpoint`
+
+
 class Ready(Struct, array_like=True, tag=0):
     info: EngineInfo
 
@@ -68,9 +75,14 @@ class AdapterLoaded(Struct, array_like=True, tag=10):
     error: str = ""
 
 
-Order = Add | Cancel | Ping | LoadAdapter | UnloadAdapter  # for an engine that is running
+class WeightsSwapped(Struct, array_like=True, tag=12):
+    info: EngineInfo
+    error: str = ""  # the old weights go on serving
+
+
+Order = Add | Cancel | Ping | LoadAdapter | UnloadAdapter | SwapWeights  # for an engine that is running
 Command = Load | UseVocabulary | Order
-Reply = Ready | Refused | Stepped | AdapterLoaded
+Reply = Ready | Refused | Stepped | AdapterLoaded | WeightsSwapped
 
 
 def frame(message: Command | Reply) -> bytes:

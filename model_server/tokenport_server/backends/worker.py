@@ -5,7 +5,17 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from tokenport_server.backends.vitals import Engine, Probed
-from tokenport_server.backends.wire import AdapterLoaded, Add, Cancel, LoadAdapter, Ping, Stepped, UnloadAdapter
+from tokenport_server.backends.wire import (
+    AdapterLoaded,
+    Add,
+    Cancel,
+    LoadAdapter,
+    Order,
+    Ping,
+    Stepped,
+    SwapWeights,
+    UnloadAdapter,
+)
 from tokenport_server.engine import loop
 from tokenport_server.engine.constraint import Grammars
 from tokenport_server.engine.messages import TokenRequest, Vocabulary
@@ -15,7 +25,7 @@ if TYPE_CHECKING:  # they bring torch
     from tokenport_server.runners.adapters import Adapters
     from tokenport_server.startup.start import Started
 
-Inbox = SimpleQueue[Add | Cancel | Ping | LoadAdapter | UnloadAdapter | None]
+Inbox = SimpleQueue[Order | None]
 
 
 def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
@@ -26,9 +36,13 @@ def make_engine(started: "Started", vocabulary: Vocabulary) -> Engine:
 
 def run_engine(
     engine: Engine, inbox: Inbox, send: Callable[[Stepped | AdapterLoaded], None], adapters: "Adapters | None" = None
-) -> None:
-    """Step until the inbox gives None. All commands that have come take effect before the next step."""
+) -> SwapWeights | None:
+    """Step until the inbox gives None, or until it has given new weights and every request has ended.
+
+    All commands that have come take effect before the next step.
+    """
     reported = None
+    swap: SwapWeights | None = None
 
     def report(events: list[tuple[int, Any]]) -> None:
         nonlocal reported
@@ -39,6 +53,8 @@ def run_engine(
         while not (engine.busy and inbox.empty()):
             if inbox.empty():  # it is idle, perhaps since a cancel, which no step follows
                 report([])
+                if swap:
+                    return swap
             match inbox.get():
                 case Add(request_id, request):
                     engine.add(request_id, request)
@@ -53,6 +69,8 @@ def run_engine(
                         send(AdapterLoaded("", str(error)))
                 case UnloadAdapter(digest) if adapters:
                     adapters.unload(digest)
+                case SwapWeights() as swap:
+                    pass
                 case None:
-                    return
+                    return None
         report(engine.step())

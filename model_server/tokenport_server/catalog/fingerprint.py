@@ -66,9 +66,9 @@ class ModelFiles:
         if not self._digest.cancel() and not self._digest.cancelled():
             self._digest.exception()  # or asyncio would log it
 
-    async def fingerprint(self, info: EngineInfo, text: str) -> str:
+    async def fingerprint(self, info: EngineInfo, text: str, layout: object = None) -> str:
         """Once the engine has read all that it needs. `text` covers the text layer. Raises StartupError."""
-        contents = await self._digest
+        contents, text = await self._digest, short_digest(text, vars(layout)) if layout else text
         settings = await asyncio.to_thread(self._unchanged_settings)
         # The context that was asked for chooses a longrope's table.
         context = self._engine.context_length if "long_factor" in json.dumps(settings) else None

@@ -56,6 +56,12 @@ class Lifecycle:
     def model(self, name: str) -> ServedModel | None:
         return self._entries[name].model
 
+    def update(self, name: str, model: ServedModel) -> None:
+        """A loaded model has changed, on the engine that it had."""
+        entry = self._entries[name]
+        if entry.model and entry.model.backend is model.backend:
+            entry.model = model
+
     @asynccontextmanager
     async def starting(self, name: str) -> AsyncIterator[ServedModel]:
         """Load and hold a model as a part of the server's start. Raises StartupError."""

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenport_server.backends.thread import ThreadBackend
+from tokenport_server.backends.wire import SwapWeights
 from tokenport_server.catalog.load_model import load_model
 from tokenport_server.fallback.lent import LentCheckpoint, unwrap
 from tokenport_server.files.locating import served_name
@@ -50,6 +51,10 @@ class LentModel:
             served = await load_model(dataclasses.replace(options, engine=replace(engine, path=folder)), make_backend)
         # No file says what these weights are, so they equal no others.
         return dataclasses.replace(served, fingerprint=uuid.uuid4().hex[:16])
+
+    def weights(self, other: Any = None) -> SwapWeights:
+        """Those that this model or an `other` has when the engine reads them. Raises TypeError."""
+        return SwapWeights(checkpoint=LentCheckpoint(unwrap(self._holder if other is None else other), copied=True))
 
     def _save_settings(self, model: Any, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

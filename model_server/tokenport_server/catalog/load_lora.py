@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,8 +26,11 @@ from tokenport_server.text.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
+# Gives a loaded LoRA's model over its parent as that now is, since the parent may get new weights.
+OnWeights = Callable[[ServedModel], ServedModel]
 
-async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, path: str) -> ServedModel:
+
+async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, path: str) -> OnWeights:
     """`options` are the parent's. Raises StartupError. The caller ends it with `unload_adapter`."""
     if isinstance(parent, ServedEncoder) or not isinstance(parent.backend, AdapterBackend):
         raise StartupError(f"{parent.name} takes no adapters: they need a generating model on tokenport's own engine.")
@@ -38,8 +42,8 @@ async def load_adapter(parent: ServedModel, options: ModelOptions, name: str, pa
     digest = await parent.backend.load_adapter(str(folder))
     if trained_on and not _may_be(str(trained_on), options.engine.path):
         log.warning("%s fits %s, but was trained on %s. Check that they are the same.", name, parent.name, trained_on)
-    fingerprint, layout = short_digest(parent.fingerprint, digest, text), layout_under(folder, parent.layout)
-    return replace(model, name=name, adapter=digest, fingerprint=fingerprint, layout=layout)
+    model = replace(model, name=name, adapter=digest, layout=layout_under(folder, parent.layout))
+    return lambda base: replace(model, info=base.info, fingerprint=short_digest(base.fingerprint, digest, text))
 
 
 def unload_adapter(model: ServedModel) -> None:

@@ -16,7 +16,6 @@ from tokenport_server.catalog.load_encoder import load_encoder
 from tokenport_server.catalog.training_base import warn_of_other_quantization
 from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.errors import StartupError
-from tokenport_server.files.fingerprint import short_digest
 from tokenport_server.files.gguf import GgufFile, read_gguf
 from tokenport_server.files.locating import Need, is_gguf, locate, read_settings
 from tokenport_server.files.peft_adapter import adapter_weights_file, has_tokenizer, is_adapter, locate_base
@@ -93,7 +92,7 @@ async def _load_generator(
         info = await backend.ready(Vocabulary(tokenizer.size, tokenizer.missing, known_ends, pieces))
         takes_images = info.runner == "fused" and not (gguf or engine.random_weights)
         layout = await asyncio.to_thread(lambda: layout_under(adapter, read_layout(folder))) if takes_images else None
-        digest = await files.fingerprint(info, short_digest(text, vars(layout)) if layout else text)
+        digest = await files.fingerprint(info, text, layout)
         if adapter:
             await asyncio.to_thread(warn_of_other_quantization, adapter, info.quantization)
     except BaseException:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tokenport_server.catalog.load_lora import load_adapter, unload_adapter
+from tokenport_server.catalog.load_lora import OnWeights, load_adapter, unload_adapter
 from tokenport_server.catalog.residency import State
 from tokenport_server.errors import StartupError
 from tokenport_server.options import ModelOptions
@@ -18,6 +18,7 @@ class Lora:
     parent: str
     path: str
     model: ServedModel | None = None  # while its parent's engine holds it
+    on_weights: OnWeights | None = None
     failure: StartupError | None = None  # it is not read again for each request, which would hold up the engine
     open: int = 0  # requests that are using it
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -71,17 +72,30 @@ class Loras:
                 raise StartupError(str(lora.failure))
             if lora.model is None or lora.model.backend is not parent.backend:
                 try:
-                    lora.model = await load_adapter(parent, self._parents[lora.parent], lora.name, lora.path)
+                    lora.on_weights = await load_adapter(parent, self._parents[lora.parent], lora.name, lora.path)
+                    lora.model = lora.on_weights(parent)
                 except StartupError as error:
                     lora.failure = error
                     raise
             return lora.model
 
+    def follow(self, name: str, parent: ServedModel) -> None:
+        """A parent has new weights."""
+        for lora in self.listed.values():
+            if lora.parent == name and lora.model and lora.on_weights:
+                lora.model = lora.on_weights(parent)
+
+    def put_in_place(self, lora: Lora) -> None:
+        """Of the listed one with its name, which its open requests keep."""
+        old, self.listed[lora.name] = self.listed.get(lora.name), lora
+        if old:
+            self._free_if_done(old)
+
     def forget(self, parent: str) -> None:
         """A parent's engine has ended, and its adapters with it."""
         for lora in self.listed.values():
             if lora.parent == parent:
-                lora.model = lora.failure = None
+                lora.model = lora.on_weights = lora.failure = None
 
     def _free_if_done(self, lora: Lora) -> None:
         if not lora.open and self.listed.get(lora.name) is not lora:

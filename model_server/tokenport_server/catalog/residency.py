@@ -14,6 +14,7 @@ class State(Enum):
     LOADED = auto()
     UNLOADING = auto()
     FAILED = auto()
+    ASLEEP = auto()  # only in a listing: to a `Residency` it is unloaded, and nobody asks for it
 
 
 @dataclass(frozen=True)

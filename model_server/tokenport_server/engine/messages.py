@@ -65,6 +65,7 @@ class TokenRequest(Struct, frozen=True, kw_only=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives
     score_prompt: bool = False  # needs `logprobs`
+    processed_logprobs: bool = False  # a drawn token is scored by the distribution that it was drawn from
     grammar: str = ""  # for llguidance; a choice ends when it allows nothing more
     json_schema: str = ""  # where `grammar` is nothing but this schema, for an engine that takes schemas itself
     thought_budget: ThoughtBudget | None = None
@@ -79,6 +80,7 @@ class Score(Struct, array_like=True, gc=False):
 
     logprob: float
     alternatives: list[tuple[int, float]]
+    rank: int = 0  # from 1, where its request scores the prompt
 
 
 class PromptRead(Struct, array_like=True, tag=0, gc=False):

@@ -39,7 +39,7 @@ class LentCheckpoint(Checkpoint):
         self.outline = model
         self.config = model.config
         self.parameters = model.num_parameters()
-        self._copied = copied
+        self.copied = copied
         self._undo = ExitStack()
 
     @contextmanager
@@ -58,7 +58,7 @@ class LentCheckpoint(Checkpoint):
 
     def load(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         self._undo.close()  # a runner that was tried before has swapped the attention
-        if self._copied:
+        if self.copied:
             with suppress(AttributeError, NotImplementedError, ValueError):  # how a merge goes wrong
                 return _merged(self._copy(dtype))
             return self._copy(dtype)

@@ -30,13 +30,19 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes, images: Images | N
     for name, value in settings.items():
         RULES[name].check(name, value)
     _LOGPROBS.check("logprobs", request.logprobs)
+    _LOGPROBS.check("prompt_logprobs", request.prompt_logprobs)
     _TOKEN_COUNT.check("min_tokens", request.min_tokens)
     _TOKEN_COUNT.check("thinking_budget", request.thinking_budget)
     if request.suffix and (request.echo or not request.HasField("prompt")):
         raise RequestError("suffix needs a prompt of text, without echo.", "suffix", Reason.UNSUPPORTED)
     for bias in request.logit_bias.values():
         _BIAS.check("logit_bias", bias)
-    if settings.get("max_tokens") == 0 and not request.echo:
+    logprobs = request.logprobs if request.HasField("logprobs") else None
+    echo = request.echo or request.HasField("prompt_logprobs")
+    prompt_logprobs = request.prompt_logprobs if request.HasField("prompt_logprobs") else logprobs if echo else None
+    if request.processed_logprobs and logprobs is None:
+        raise RequestError("processed_logprobs needs logprobs.", "processed_logprobs")
+    if settings.get("max_tokens") == 0 and not echo:
         raise RequestError("max_tokens must be 1 or more, unless echo is set.", "max_tokens")
     if request.min_tokens > settings.get("max_tokens", request.min_tokens):
         raise RequestError(
@@ -56,8 +62,10 @@ def read_generate(request: pb.GenerateRequest, tenant: bytes, images: Images | N
         stop_token_ids=frozenset(request.stop_token_ids),
         ignore_eos=request.ignore_eos,
         logit_bias=dict(request.logit_bias),
-        logprobs=request.logprobs if request.HasField("logprobs") else None,
-        echo=request.echo,
+        logprobs=logprobs,
+        processed_logprobs=request.processed_logprobs,
+        echo=echo,
+        prompt_logprobs=prompt_logprobs,
         suffix=request.suffix,
         add_special_tokens=read_add_special_tokens(request),
         skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),

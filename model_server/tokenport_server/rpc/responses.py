@@ -96,5 +96,7 @@ def _add_logprobs(
         entry = target.logprobs.add(token_id=token, token=tokenizer.piece(token))
         if score is not None:
             entry.logprob = score.logprob
+            if isinstance(target, pb.Echo):
+                entry.rank = score.rank
             for other, logprob in score.alternatives:
                 entry.alternatives.add(token_id=other, token=tokenizer.piece(other), logprob=logprob)

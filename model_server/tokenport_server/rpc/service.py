@@ -1,7 +1,14 @@
 """The calls of InferenceService."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial
 from typing import Any
 
@@ -97,19 +104,41 @@ class InferenceService:
 
     @reports_errors
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-        with self._watch.call("LoadModel", request, context):
-            check_admin(context, self._admin_key)
+        with self._as_admin("LoadModel", request, context):
             if request.adapter_path or request.parent:
-                listing = await self._catalog.add_lora(request.model, request.parent, request.adapter_path)
+                listing = await self._catalog.add_lora(
+                    request.model, request.parent, request.adapter_path, request.replace
+                )
             else:
                 listing = await self._catalog.load(request.model)
             return pb.LoadModelResponse(model=responses.listed(listing))
 
     @reports_errors
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
-        with self._watch.call("UnloadModel", request, context):
-            check_admin(context, self._admin_key)
+        with self._as_admin("UnloadModel", request, context):
             return pb.UnloadModelResponse(model=responses.listed(await self._catalog.unload(request.model)))
+
+    @reports_errors
+    async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
+        with self._as_admin("UpdateWeights", request, context):
+            listing = await self._catalog.update_weights(request.model, request.path)
+            return pb.UpdateWeightsResponse(model=responses.listed(listing))
+
+    @reports_errors
+    async def SleepModel(self, request: pb.SleepModelRequest, context: Context) -> pb.SleepModelResponse:
+        with self._as_admin("SleepModel", request, context):
+            return pb.SleepModelResponse(model=responses.listed(await self._catalog.sleep(request.model)))
+
+    @reports_errors
+    async def WakeModel(self, request: pb.WakeModelRequest, context: Context) -> pb.WakeModelResponse:
+        with self._as_admin("WakeModel", request, context):
+            return pb.WakeModelResponse(model=responses.listed(await self._catalog.load(request.model)))
+
+    @contextmanager
+    def _as_admin(self, name: str, request: Any, context: Context) -> Iterator[None]:
+        with self._watch.call(name, request, context):
+            check_admin(context, self._admin_key)
+            yield
 
     async def _generate(
         self, name: str, request: pb.GenerateRequest, context: Context, writer: AbstractAsyncContextManager[Write]
@@ -122,6 +151,7 @@ class InferenceService:
                 write = call.record.follow(write, model.tokenizer.decode, job.tokens.grammar)
             # gRPC cancels this task when the caller leaves or its deadline passes, and closing frees the sequences.
             with closing(model.generate(job)) as generation:
+                self._catalog.handed_over()
                 await write(responses.accepted(job, model))
                 async for events in generation:
                     place.leave()

@@ -22,6 +22,14 @@ class Adapters:
         self._loads: Counter[str] = Counter()
         self.slots = {"": 0}  # by digest
         self._only: str | None = None
+        self._terms: dict[int, dict[str, LowRank]] = {}  # by slot, for new weights: an adapter's files may be gone
+
+    def take_over(self, other: "Adapters") -> None:
+        """Hold what the same model held under its earlier weights."""
+        for slot, terms in other._terms.items():
+            self._set(slot, terms)
+        self.slots.update(other.slots)
+        self._loads.update(other._loads)
 
     def keep_to(self, path: str, *, applied: bool) -> None:
         """Run every request under one adapter, which may be `applied` to the model already, and take no others."""
@@ -58,3 +66,4 @@ class Adapters:
     def _set(self, slot: int, terms: dict[str, LowRank]) -> None:
         terms = {name: LowRank(term.a.to(self._dtype), term.b.to(self._dtype)) for name, term in terms.items()}
         self._set_adapter(slot, terms)
+        self._terms[slot] = terms

@@ -18,6 +18,7 @@ from tokenport_server.engine.messages import Score, Vocabulary
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import NO_TOKEN, Chunk, Outcome
 from tokenport_server.kernels.device_batch import upload
+from tokenport_server.kernels.sampling import drawn_logprobs
 from tokenport_server.runners.penalties import Penalties, apply_penalties, has_penalties
 
 # Takes logits [rows, vocab], which it may overwrite, and for each row (temperature, top_k, top_p, min_p, uniform).
@@ -41,6 +42,14 @@ class _Scored(NamedTuple):
     row: int
     token: int  # unless it is yet to be drawn
     outcome: Outcome
+
+
+class _Scoring(NamedTuple):
+    """How some rows are scored. In this order, a chunk's drawn token comes after its prompt's."""
+
+    processed: bool
+    ranked: bool
+    alternatives: int
 
 
 class Draws:
@@ -91,18 +100,20 @@ class Sampler:
         outcomes = [Outcome(None, []) for _ in chunks]
         drawing: list[int] = []  # chunks
         drawn_rows: list[int] = []
-        scored: dict[int, list[_Scored]] = defaultdict(list)  # by the number of alternatives
+        scored: dict[_Scoring, list[_Scored]] = defaultdict(list)
         row = 0
         for index, chunk in enumerate(chunks):
             if not chunk.logit_rows:
                 continue
             sequence = chunk.sequence
             draws = chunk.end >= len(sequence.tokens)  # it is past them if its sequence ended after it was begun
-            if sequence.request.logprobs is not None:
+            if (count := sequence.request.logprobs) is not None:
                 following = sequence.tokens[chunk.end - chunk.logit_rows + 1 : chunk.end + 1] + [0] * draws
-                scored[sequence.request.logprobs] += (
-                    _Scored(row + offset, token, outcomes[index]) for offset, token in enumerate(following)
-                )
+                rows = [_Scored(row + offset, token, outcomes[index]) for offset, token in enumerate(following)]
+                if draws and sequence.request.processed_logprobs:
+                    scored[_Scoring(True, False, count)].append(rows.pop())
+                if rows:
+                    scored[_Scoring(False, sequence.request.score_prompt, count)] += rows
             row += chunk.logit_rows
             if draws:
                 drawing.append(index)
@@ -111,18 +122,26 @@ class Sampler:
         sequences = [chunks[index].sequence for index in drawing]
         with torch.inference_mode():
             # Taken first, because scores are the model's own and drawing changes the logits.
-            logprobs = [select_rows(logits, [each.row for each in group]).log_softmax(-1) for group in scored.values()]
-            drawn = self._draw_tokens(
-                select_rows(logits, drawn_rows),
-                sequences,
-                {place: masks[index] for place, index in enumerate(drawing) if index in masks} if masks else {},
-            )
+            logprobs = {
+                how: select_rows(logits, [each.row for each in group]).log_softmax(-1)
+                for how, group in scored.items()
+                if not how.processed
+            }
+            logits = select_rows(logits, drawn_rows)
+            by_place = {place: masks[index] for place, index in enumerate(drawing) if index in masks} if masks else {}
+            settings = self._process(logits, sequences, by_place)
+            kept = logits.clone() if len(logprobs) < len(scored) else logits
+            drawn = self._draw(logits, settings) if sequences else logits.new_empty(0, dtype=torch.int64)
+            for how in scored.keys() - logprobs.keys():
+                places = np.searchsorted(drawn_rows, [each.row for each in scored[how]]).tolist()
+                logprobs[how] = drawn_logprobs(select_rows(kept, places), settings[places], select_rows(drawn, places))
             tables = self._score(drawn, drawn_rows, scored, logprobs) if scored else []
             return Draws(sequences, drawn, outcomes, [outcomes[index] for index in drawing], tables)
 
-    def _draw_tokens(self, logits: torch.Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> torch.Tensor:
+    def _process(self, logits: torch.Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> NDArray[np.float64]:
+        """Apply the penalties and the masks in place, and return the settings of the draw."""
         if not sequences:
-            return logits.new_empty(0, dtype=torch.int64)
+            return np.empty((0, 5))
         width = logits.shape[1]
         filters: list[float] = []
         keys = []
@@ -149,7 +168,7 @@ class Sampler:
         if masks:
             _apply_masks(logits, masks)
         self._hide_unknown(logits)
-        return self._draw(logits, np.column_stack([np.array(filters, np.float64).reshape(-1, 4), uniforms(keys)]))
+        return np.column_stack([np.array(filters, np.float64).reshape(-1, 4), uniforms(keys)])
 
     def _hide_unknown(self, values: torch.Tensor) -> None:
         """Rule out the model's rows that the tokenizer lacks."""
@@ -162,12 +181,16 @@ class Sampler:
             values.index_fill_(1, self._missing, -math.inf)
 
     def _score(
-        self, drawn: torch.Tensor, drawn_rows: list[int], scored: dict[int, list[_Scored]], logprobs: list[torch.Tensor]
+        self,
+        drawn: torch.Tensor,
+        drawn_rows: list[int],
+        scored: dict[_Scoring, list[_Scored]],
+        logprobs: dict[_Scoring, torch.Tensor],
     ) -> list[tuple[list[_Scored], torch.Tensor]]:
         """Each group of scored rows, with its table.
 
-        A table's line is the token's logprob, then its alternatives' ids, then their logprobs. Groups are ranked
-        apart, since the order of ties depends on how many are asked for.
+        A table's line is the token's logprob and rank, then its alternatives' ids, then their logprobs. Groups are
+        ranked apart, since the order of ties depends on how many are asked for.
         """
         device = drawn.device
         following = [0] * (1 + max(drawn_rows[-1:] + [group[-1].row for group in scored.values()]))
@@ -176,11 +199,13 @@ class Sampler:
                 following[each.row] = each.token
         targets = _indices(following, device).index_copy_(0, _indices(drawn_rows, device), drawn.clamp(min=0))
         tables = []
-        for (count, group), values in zip(scored.items(), logprobs, strict=True):
+        for how in sorted(scored):
+            group, values = scored[how], logprobs[how]
             own = values.gather(1, select_rows(targets, [each.row for each in group])[:, None])
             self._hide_unknown(values)
-            best = values.topk(min(count, values.shape[1]))
-            tables.append((group, torch.cat([own, best.indices.float(), best.values], dim=1)))
+            rank = (values > own).sum(1, keepdim=True).float() + 1 if how.ranked else torch.zeros_like(own)
+            best = values.topk(min(how.alternatives, values.shape[1]))
+            tables.append((group, torch.cat([own, rank, best.indices.float(), best.values], dim=1)))
         return tables
 
 
@@ -215,9 +240,10 @@ def _byte_terms(device: torch.device) -> torch.Tensor:
 
 
 def _add_scores(group: list[_Scored], table: list[list[float]]) -> None:
-    for each, (logprob, *best) in zip(group, table, strict=True):
+    for each, (logprob, rank, *best) in zip(group, table, strict=True):
         count = len(best) // 2
         pairs = zip(best[:count], best[count:], strict=True)
-        each.outcome.scores.append(Score(logprob, [(int(token), value) for token, value in pairs if value > -math.inf]))
+        alternatives = [(int(token), value) for token, value in pairs if value > -math.inf]
+        each.outcome.scores.append(Score(logprob, alternatives, int(rank)))
         if math.isnan(logprob):
             each.outcome.token = NO_TOKEN

@@ -16,7 +16,7 @@ from tokenport_server.decoder.reader import tensor_names
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.fallback.filling import empty_model, fill
 from tokenport_server.startup.probe import LENGTH, Probe
-from tokenport_server.weights.source import ALL, Source, split_experts
+from tokenport_server.weights.source import ALL, Source, has_head_twice, split_experts
 
 _TRIAL_VOCAB = 512
 _TRIAL_WINDOW = 24  # so that the probe's text goes well past it
@@ -40,7 +40,7 @@ def plan_decoder(checkpoint: Checkpoint, context: int, device: torch.device, dty
     if config is not checkpoint.config and checkpoint.config.model_type not in WRAPPERS:
         raise Unsupported(f"the fused decoder has no family for {checkpoint.config.model_type!r}")
     ties = any(getattr(each, "tie_word_embeddings", False) for each in (config, checkpoint.config))
-    if ties and _has_head_twice(source):
+    if ties and has_head_twice(source):
         del source["lm_head.weight"]
     tied = ties and "lm_head.weight" not in source
     whole = describe(config, context, tied=tied)
@@ -76,15 +76,6 @@ def reference_probe(plan: Plan, max_positions: int | None, device: torch.device,
 class _Skipped(nn.Module):
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return hidden_states
-
-
-def _has_head_twice(source: Source) -> bool:
-    """transformers unties a head that was saved with other weights than the embedding's, whatever the config says."""
-    head, table = source.get("lm_head.weight"), source.get("model.embed_tokens.weight")
-    if not (head and table and head.shape == table.shape):
-        return False
-    runs = (slice(start, start + 4096) for start in range(0, head.shape[0], 4096))
-    return all(torch.equal(head.widen(rows), table.widen(rows)) for rows in runs)
 
 
 def _match_tensors(checkpoint: Checkpoint, decoder: Decoder, source: Source) -> None:

@@ -51,15 +51,19 @@ class Started:
     capacity: Capacity
     limits: Limits
     adapters: Adapters
+    loaded: Loaded
     tiers: LowerTiers | None = None
     tower: LazyTower | None = None
     draft_model: DraftModel | None = None
 
 
 def start_runner(
-    options: EngineOptions, vocabulary: Callable[[], Vocabulary], lent: "Checkpoint | None" = None
+    options: EngineOptions,
+    vocabulary: Callable[[], Vocabulary],
+    lent: "Checkpoint | None" = None,
+    loaded: Loaded | None = None,
 ) -> Started:
-    """Load the model, or raise StartupError. `vocabulary` may block, and is called last."""
+    """Load the model unless it is `loaded`, or raise StartupError. `vocabulary` may block, and is called last."""
     device = choose_device(options.device)
     if options.kv_cache_dir_bytes and not options.kv_cache_dir:
         raise StartupError("--kv-cache-dir-size needs --kv-cache-dir.")
@@ -68,7 +72,7 @@ def start_runner(
         raise StartupError(f"--kv-cache-dir and --kv-cache-host-size do not go with {obstacle}.")
     stage = partial(_explained, device, "" if lent else f" in {options.path}")
     with stage("for the weights. Free some, give --quantize or --tensor-parallel, or serve a smaller model."):
-        loaded = _load(options, device, lent)
+        loaded = loaded or _load(options, device, lent)
     model, facts = loaded.model, loaded.facts
     if options.repeatable:
         _check_repeatable(options, device, facts.runner)
@@ -116,7 +120,7 @@ def start_runner(
     if isinstance(model, OwnCacheModel):
         if has_tiers:
             _log.warning("No prefix is kept in host memory or a folder: the per-sequence runner has no prefix cache.")
-        return Started(PerSequenceRunner(model, sampler, adapters.slots), info, capacity, limits, adapters)
+        return Started(PerSequenceRunner(model, sampler, adapters.slots), info, capacity, limits, adapters, loaded)
     # A CPU has no time to spare while the model runs, and other ranks would need the drawn tokens too.
     kind = FeedingRunner if device.type == "cuda" and options.tensor_parallel == 1 else PagedRunner
     costs = step_costs(facts.runner, device) if options.speculation else ()
@@ -128,7 +132,7 @@ def start_runner(
             if drafting and draft_model:
                 warm_up(draft_model.runner, drafting.capacity)
     tiers = lower_tiers(options, device, loaded, capacity)
-    return Started(runner, info, capacity, limits, adapters, tiers, tower, draft_model)
+    return Started(runner, info, capacity, limits, adapters, loaded, tiers, tower, draft_model)
 
 
 @contextmanager

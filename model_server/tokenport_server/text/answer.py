@@ -182,7 +182,8 @@ class Answer:
             self._usage.completion_tokens += 1
             delta.token_ids.append(event.token)
             delta.text += choice.feed(event.token, event.finish == "stop")
-            if event.score is not None:
+            if event.score is not None and self._request.logprobs is not None:
+                del event.score.alternatives[self._request.logprobs :]  # the prompt may have been asked for more
                 delta.scores.append(event.score)
         if event.finish and choice.stop_string is None:
             delta.text += choice.flush(cut=event.finish == "length")
@@ -211,6 +212,8 @@ class Answer:
 
     def _echo(self, event: PromptRead) -> Echo:
         given = self._request.prompt
+        for score in event.scores or ():
+            del score.alternatives[self._request.prompt_logprobs :]
         return Echo(given if isinstance(given, str) else self._read_back(self._prompt)[0], self._prompt, event.scores)
 
     def _read_back(self, ids: list[int]) -> tuple[str, bytes]:

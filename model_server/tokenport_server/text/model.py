@@ -131,6 +131,8 @@ class ServedModel:
         stop_tokens = request.stop_token_ids if request.ignore_eos else request.stop_token_ids | end_tokens
         if request.min_tokens and all(token in stop_tokens for token in range(self.vocab_size)):
             raise RequestError("Every token is a stop token, so min_tokens cannot be reached.", "stop_token_ids")
+        score_prompt = request.prompt_logprobs is not None and not (resume and resume.echoed)
+        counts = request.logprobs, request.prompt_logprobs if score_prompt else None
         tokens = TokenRequest(
             prompt=prompt,
             images=images.locate(prompt, "resume.prompt_token_ids" if resume else "chat.messages") if images else (),
@@ -142,8 +144,9 @@ class ServedModel:
             tenant=request.tenant,
             cache_salt=request.tenant + (f":{request.cache_salt}".encode() if request.cache_salt else b""),
             priority=request.priority,
-            logprobs=request.logprobs,
-            score_prompt=request.echo and request.logprobs is not None and not (resume and resume.echoed),
+            logprobs=max((count for count in counts if count is not None), default=None),
+            score_prompt=score_prompt,
+            processed_logprobs=request.processed_logprobs,
             adapter=self.adapter,
             grammar=grammar.text if grammar else "",
             json_schema=shape.bare_schema,

@@ -69,7 +69,9 @@ class Request:
     ignore_eos: bool = False
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+    processed_logprobs: bool = False
     echo: bool = False
+    prompt_logprobs: int | None = None  # of the echo
     suffix: str = ""  # with a prompt of text
     add_special_tokens: bool | None = None  # by default, only to a prompt of text
     skip_special_tokens: bool = True

@@ -103,6 +103,8 @@ def read_lora(folder: Path, shapes: Shapes) -> Lora:
             raise another_base(folder, f"this one has no linear layer {name}")
         if (size := (len(b), *a.shape[1:])) != shapes[layer]:
             raise another_base(folder, f"its {name} has the shape {size}, and this one's has {shapes[layer]}")
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise StartupError(f"The adapter in {folder} has weights that are NaN or infinite, in {name}.")
         terms[layer] = LowRank(a.float(), b.float() * scaling)
     if missing := [name for name in expected if name not in names]:
         raise another_base(folder, f"it has nothing for this one's {missing[0]}")

@@ -105,6 +105,15 @@ def _of_expert(
     return (whole.t() if transposed and isinstance(whole, Tensor) else whole)[part][rows]
 
 
+def has_head_twice(source: Source) -> bool:
+    """transformers unties a head that was saved with other weights than the embedding's, whatever the config says."""
+    head, table = source.get("lm_head.weight"), source.get("model.embed_tokens.weight")
+    if not (head and table and head.shape == table.shape):
+        return False
+    runs = (slice(start, start + 4096) for start in range(0, head.shape[0], 4096))
+    return all(torch.equal(head.widen(rows), table.widen(rows)) for rows in runs)
+
+
 def held_source(tensors: Mapping[str, Tensor]) -> Source:
     """Of a model that is in memory, from its `state_dict`."""
     return renamed({name: Stored.of(each) for name, each in tensors.items()})

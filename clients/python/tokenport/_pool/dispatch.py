@@ -62,7 +62,7 @@ class Dispatcher:
                 return await offer(replica)
             except (grpc.RpcError, TokenportError) as caught:
                 error = typed(caught)
-            if error.reason == "OVERLOADED":
+            if error.reason in ("OVERLOADED", "MODEL_ASLEEP"):
                 overloaded = error
             elif is_lost(error):
                 lost = UnavailableError(str(error), reason="UNAVAILABLE")

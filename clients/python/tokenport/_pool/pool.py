@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import grpc
@@ -12,7 +13,8 @@ from tokenport._pool.dispatch import Dispatcher, nobody
 from tokenport._pool.generation import Generation
 from tokenport._pool.members import Replica
 from tokenport._pool.options import PoolOptions
-from tokenport._pool.waiting import OnLoop, Waiting, closed
+from tokenport._pool.routing import serving
+from tokenport._pool.waiting import OnLoop, Waiting, closed, typed
 from tokenport.v1 import inference_pb2 as pb
 
 
@@ -86,16 +88,32 @@ class Pool:
         deadline, waiting = _deadline(seconds), self._dispatcher.waiting
 
         async def offer(replica: Replica) -> Any:
-            call = waiting.begin(getattr(replica.stub, method), request, **self._dispatcher.settings(deadline))
-            replica.calls.add(call)
-            try:
+            with self._begun(replica, method, request, self._dispatcher.settings(deadline)) as call:
                 return await waiting.result(call)
-            finally:
-                replica.calls.discard(call)
-                call.cancel()
 
         await self._connect()
         return await self._dispatcher.first(request.model, None, offer)
+
+    async def tell_all(self, method: str, request: Any, seconds: float | None = None, **settings: Any) -> Any:
+        """An admin's call, made on every replica of its model. A failure is raised once all have answered."""
+        settings = self._dispatcher.settings(_deadline(seconds)) | settings
+        await self._connect()
+        model = request.parent if getattr(request, "adapter_path", "") else request.model
+        replicas, answers, failures = serving(self._members.replicas, model), [], []
+        if not replicas:
+            raise nobody()
+        with ExitStack() as held:
+            for call in [held.enter_context(self._begun(each, method, request, settings)) for each in replicas]:
+                try:
+                    answers.append(await self._dispatcher.waiting.result(call))
+                except (grpc.RpcError, TokenportError) as error:
+                    failures.append(typed(error))
+        await self._members.ask_for_models(replicas)
+        if failures:
+            if answers:
+                failures[0].args = (f"{failures[0]} {len(answers)} of {len(replicas)} replicas have made the change.",)
+            raise failures[0]
+        return answers[0]
 
     async def models(self) -> list[pb.Model]:
         """Every model of every ready replica, the default one first."""
@@ -109,6 +127,16 @@ class Pool:
             if union.setdefault(model.name, model).state != pb.MODEL_STATE_LOADED == model.state:
                 union[model.name] = model  # only a loaded model is described in full
         return list(union.values())
+
+    @contextmanager
+    def _begun(self, replica: Replica, method: str, request: Any, settings: dict[str, Any]) -> Iterator[Any]:
+        call = self._dispatcher.waiting.begin(getattr(replica.stub, method), request, **settings)
+        replica.calls.add(call)
+        try:
+            yield call
+        finally:
+            replica.calls.discard(call)
+            call.cancel()
 
     async def _connect(self) -> None:
         if self._draining or self._members.closed:

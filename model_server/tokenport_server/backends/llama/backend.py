@@ -92,8 +92,11 @@ class LlamaBackend:
 
     def generate(self, request: TokenRequest) -> TokenStream:
         if request.score_prompt:
-            message = "llama.cpp cannot score a prompt, so `echo` cannot go with `logprobs` on this model."
-            raise RequestError(message, "echo", Reason.UNSUPPORTED)
+            message = "llama.cpp cannot score a prompt, so this model takes no `prompt_logprobs`, nor `echo` with "
+            raise RequestError(message + "`logprobs`.", "echo", Reason.UNSUPPORTED)
+        if request.processed_logprobs:
+            message = "This model runs on llama.cpp, and takes no `processed_logprobs`."
+            raise RequestError(message, "processed_logprobs", Reason.UNSUPPORTED)
         for name in ("presence_penalty", "frequency_penalty"):
             if getattr(request.sampling, name):
                 message = f"llama.cpp would count the prompt in `{name}`. Use `repetition_penalty` on this model."
