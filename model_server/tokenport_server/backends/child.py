@@ -89,6 +89,8 @@ def _serve(parent: _Parent) -> None:
             options = replace(options, packed_cache_bytes=_PACKED_CACHE_BYTES)
         started = start_runner(options, parent.vocabulary.result)
         generator = Generator(started, options, parent.vocabulary.result())
+        if started.tower:
+            started.tower.on_load = gc.freeze  # as `_announce` does for what is loaded by now
         del started
         _announce(parent, generator.started.info)
         generator.run(parent.inbox, parent.send)

@@ -1,6 +1,5 @@
 """Makes an image's embeddings with transformers' processor and vision tower, which load when the first image comes."""
 
-import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -32,6 +31,7 @@ class LazyTower:
         self._folder, self._device, self._dtype, self._threads = folder, device, dtype, threads
         self._identities = {file: identity(file) for file in (*settings_paths(folder), *weight_paths(folder))}
         self._encoder: ImageEncoder | None = None
+        self.on_load: Callable[[], None] = lambda: None
 
     def encode(self, image: PromptImage, proceed: Callable[[], bool]) -> Future[Tensor]:
         result: Future[Tensor] = Future()
@@ -64,7 +64,7 @@ class LazyTower:
         encoder = ImageEncoder(self._folder, self.layout, self._device, self._dtype)
         self._check_files()
         self._encoder = encoder
-        gc.freeze()  # or a full collection would walk all of transformers between two tokens
+        self.on_load()
         return encoder
 
     def _check_files(self) -> None:
