@@ -1,5 +1,6 @@
-"""Teach a model to write without the letter e: a GRPO-style loop with a LoRA, on a CPU."""
+"""Teach a model to write in short words: a GRPO-style loop with a LoRA, on a CPU."""
 
+import re
 import sys
 from tempfile import TemporaryDirectory
 
@@ -16,9 +17,9 @@ ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 40
 
 
 def reward(text):
-    """The share of its words that have no e."""
-    words = [word for word in text.lower().split() if word.strip(".,!?").isalpha()]
-    return sum("e" not in word for word in words) / max(len(words), LENGTH / 2)
+    """The share of its words that have at most three letters."""
+    words = re.findall("[A-Za-z']+", text)
+    return sum(len(word) <= 3 for word in words) / max(len(words), LENGTH / 2)
 
 
 def logprobs_of(policy, rollouts):
@@ -37,8 +38,9 @@ with (
     Client(server.grpc_address) as client,
     TemporaryDirectory() as folder,
 ):
-    policy = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=["o_proj", "down_proj"]))
-    optimizer = torch.optim.AdamW([weight for weight in policy.parameters() if weight.requires_grad], lr=2e-3)
+    last_layers = r".*\.2\d\..*(o|down)_proj"  # so that the backward pass is short
+    policy = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=64, target_modules=last_layers))
+    optimizer = torch.optim.AdamW([weight for weight in policy.parameters() if weight.requires_grad], lr=5e-3)
     for step in range(ROUNDS):
         policy.save_pretrained(folder, save_embedding_layers=False)
         fingerprint = server.load_adapter("policy", folder)
