@@ -11,11 +11,15 @@ STUBS := clients/python/tokenport/v1 clients/go/tokenportv1 clients/typescript/s
 run: .venv/installed
 	$(VENV)/tokenport serve $(ARGS)
 
+# Each worker takes whole files, since a file's tests share their servers. WORKERS=0 runs all in one process.
+WORKERS ?= 2
+PYTEST := $(VENV)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+
 test: .venv/installed-dev
-	$(VENV)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: .venv/installed-slow
-	$(VENV)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # Needs Go, Node.js, Maven and HAProxy.
 test-clients: .venv/installed-dev

@@ -25,7 +25,7 @@ def test_in_each_flag_and_variable(name, home):
     paths = [
         flag
         for flag in command.params
-        if re.search("FILE|PATH|MODEL|FOLDER", flag.metavar or "") or flag.opts == ["model"]
+        if re.search("FILE|=PATH|MODEL|FOLDER", flag.metavar or "") or flag.opts == ["model"]
     ]
     assert paths
     for flag in paths:

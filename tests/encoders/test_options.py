@@ -13,7 +13,7 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("chat_template", "chat.jinja"), ("tool_format", "hermes"), ("generation_defaults", {"temperature": 0})],
+    [("chat_template", __file__), ("tool_format", "hermes"), ("generation_defaults", {"temperature": 0})],
 )
 def test_an_embedder_refuses_what_only_steers_generation(option, value):
     options = ModelOptions(name="embedder", engine=EngineOptions(path=EMBEDDER), **{option: value})

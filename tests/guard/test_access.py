@@ -107,7 +107,7 @@ def test_a_tenant_outlasts_the_key_that_serve_makes_for_its_gateway(stack):
                 InferenceServiceStub(channel).Generate(request, metadata=[("x-api-key", key)])
         return stack.next_stream().request.cache_salt
 
-    assert salt("first run", "ann") == salt("second run", "ann") != salt("second run", "bob")
+    assert salt("first-run", "ann") == salt("second-run", "ann") != salt("second-run", "bob")
 
 
 def test_priority_reaches_the_engine(keyed, stack):

@@ -63,7 +63,7 @@ def test_a_gateway_finishes_what_it_can_and_ends_the_rest_with_an_error(cluster)
     wait_until(lambda: api.get("/health").status == 503)
     assert (api.get("/live").status, api.complete().status) == (200, 503)
     assert list(short)[-1].choices[0].finish_reason == "length"
-    with pytest.raises(openai.APIError, match="No model server"):
+    with pytest.raises(openai.APIError, match="The gateway is shutting down"):
         list(endless)
     assert gateway.wait() == 0
 

@@ -30,12 +30,12 @@ _OF_INT64 = {aten.index_copy_, aten.index_fill_, aten.gather, aten.scatter_}
 _INT32 = "positions slots tiles table_starts blocks merges members chosen choices orders starts sequences reads writes"
 _FLOAT32 = "logits rotations squares sinks partials log_sums choice_bias expert_scales weights low stream_scale"
 _RECURRENT = "ba histories states channel_bias log_rates step_bias"
-_SAMPLING = "top floor inverse_temp min_p uniform goal sums totals"
+_SAMPLING = "top floor inverse_temp min_p noise_keys speeds goal sums totals"
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 _POINTERS = {
     **dict.fromkeys(_INT32.split(), frozenset({torch.int32})),
     **dict.fromkeys(f"{_FLOAT32} {_RECURRENT} {_SAMPLING}".split(), frozenset({torch.float32})),
-    **dict.fromkeys(("places", "tokens"), frozenset({torch.int64})),
+    **dict.fromkeys(("places", "tokens", "winners"), frozenset({torch.int64})),
     **dict.fromkeys(("scales", "offsets", "gain", "gates", "post_weight", "query_weight", "key_weight"), _FLOATS),
     "keys": {torch.int32, torch.int64},
 }

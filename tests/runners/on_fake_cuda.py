@@ -130,7 +130,7 @@ def decode_graph(gpu, begun, streams, **fields):
         gpu.replayed.clear()
         engine.step()
     (graph,) = gpu.replayed
-    assert gpu.launches == ["_weigh_chunks", "_pick"]
+    assert gpu.launches == ["_race"]
     assert not Counter(gpu.faults)
     return graph
 

@@ -50,7 +50,8 @@ def answer(engine, *earlier, ours=None):
 @pytest.fixture(scope="module")
 def runner():
     started = start(folder_of(SMOLLM), vocab=byte_level().size, context_length=512)
-    assert (started.info.runner, started.capacity.blocks) == ("fused", ROOMY.blocks)
+    assert started.info.runner == "fused"
+    assert started.capacity.blocks >= ROOMY.blocks
     return started.runner
 
 

@@ -97,6 +97,7 @@ def test_the_dashboard_the_chart_and_the_manual_name_only_real_series(watched):
     others = json.dumps(dashboard["templating"]) + (ROOT / "deploy/helm/templates/scaling.yaml").read_text()
     assert set(re.findall(r"tokenport_\w+", others)) <= labels.keys()
     families = {re.sub("_(bucket|sum|count)$", "", name) for name in labels}
+    families |= set(re.findall(r"# TYPE (tokenport\w*_key_\w+)", Scraped(watched.api).text))  # empty with no named key
     assert set(re.findall(r"`(tokenport_\w+)`", (ROOT / "docs/monitoring.md").read_text())) == families
 
 

@@ -29,7 +29,7 @@ from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
 from tokenport_server.startup.parallel import start_ranks
 from tokenport_server.startup.plan import plan_decoder, reference_probe
 from tokenport_server.startup.probe import Probe, first_logits
-from tokenport_server.startup.progress import Progress
+from tokenport_server.startup.progress import with_progress
 from tokenport_server.weights.lora import linear_shapes, read_lora
 
 _log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ class Loader:
         reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(trial)
         del trial
         release_memory()
-        reader = Reader(Progress(plan.source).source, device, dtype, checkpoint.quantization)
+        reader = Reader(with_progress(plan.source), device, dtype, checkpoint.quantization)
         decoder, set_adapter = make_decoder(plan.whole, reader, self._threads, None, repeatable)
         first_logits(decoder, plan.whole.vocab)
         loaded = self._loaded("fused", decoder, set_adapter, dtype, plan.whole.vocab, plan.whole)

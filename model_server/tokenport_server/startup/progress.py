@@ -14,20 +14,21 @@ _log = logging.getLogger(__name__)
 _SECONDS = 3.0  # between two lines, and before the first
 
 
-class Progress:
-    """Logs the share of a source's tensors that have been read."""
+def with_progress(source: Source) -> Source:
+    """Logs the share of its tensors that have been read."""
+    begun: set[str] = set()
+    count, said_at, said = len(source), time.monotonic(), 0
 
-    def __init__(self, source: Source) -> None:
-        self.source = {
-            name: replace(stored, read=partial(self._read, name, stored.read)) for name, stored in source.items()
-        }
-        self._begun: set[str] = set()
-        self._said, self._share = time.monotonic(), 0
-
-    def _read(self, name: str, read: Callable[[Any], Any], rows: Any) -> Any:
-        share = 100 * len(self._begun) // len(self.source)
-        if time.monotonic() - self._said >= _SECONDS and share > self._share:
+    def noted(name: str, read: Callable[[Any], Any], rows: Any) -> Any:
+        nonlocal said_at, said
+        share = 100 * len(begun) // count
+        if time.monotonic() - said_at >= _SECONDS and share > said:
             _log.info(f"Loading the weights: {share}%")
-            self._said, self._share = time.monotonic(), share
-        self._begun.add(name)
+            said_at, said = time.monotonic(), share
+        begun.add(name)
         return read(rows)
+
+    return {
+        name: replace(stored, read=partial(noted, name, stored.read), widen=partial(noted, name, stored.widen))
+        for name, stored in source.items()
+    }

@@ -16,7 +16,7 @@ from tokenport_server.fallback.checkpoint import Checkpoint
 CLOSE = 0.01  # float16 offsets and the decoder's 16-bit activations; one wrong zero point gives over 0.1
 
 
-def assert_serves(folder, model, runner, name, **options):
+def assert_serves(folder, model, runner, name, /, **options):
     started = start(folder, **options)
     assert (started.info.runner, started.info.quantization) == (runner, name)
     assert gap(started, model) < CLOSE

@@ -34,7 +34,8 @@ class Pool:
         self._draining = False
 
     async def __aenter__(self) -> Self:
-        await self._connect()
+        if not self._draining:  # a gateway may be told to drain while it is still starting
+            await self._connect()
         return self
 
     async def __aexit__(self, *_: object) -> None:

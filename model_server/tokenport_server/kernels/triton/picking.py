@@ -8,7 +8,8 @@ from torch import Tensor
 from tokenport_server.kernels import noise
 
 _CHUNK = 2048
-_SETTINGS = ["top", "floor", "inverse_temp", "min_p", "keys"]  # views whose alignment changes with the number of rows
+# Views whose alignment changes with the number of rows.
+_SETTINGS = ["top", "floor", "inverse_temp", "min_p", "noise_keys"]
 _TOKEN_STEP, _KEY_STEP = tl.constexpr(noise.TOKEN_STEP), tl.constexpr(noise.KEY_STEP)
 _FIRST_MIXER, _SECOND_MIXER = tl.constexpr(noise.FIRST_MIXER), tl.constexpr(noise.SECOND_MIXER)
 _UNIT, _BELOW_ONE = tl.constexpr(noise.UNIT), tl.constexpr(noise.BELOW_ONE)
@@ -30,7 +31,7 @@ def _race(
     floor: tl.tensor,
     inverse_temp: tl.tensor,
     min_p: tl.tensor,
-    keys: tl.tensor,
+    noise_keys: tl.tensor,
     speeds: tl.tensor,
     winners: tl.tensor,
     VOCAB: tl.constexpr,
@@ -42,7 +43,7 @@ def _race(
     logit = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
     weights = tl.exp((logit - tl.load(top + row)) * tl.load(inverse_temp + row))
     weights = tl.where((logit >= tl.load(floor + row)) & (weights >= tl.load(min_p + row)), weights, 0.0)
-    key = tl.load(keys + row)
+    key = tl.load(noise_keys + row)
     speed = weights / tl.where(key < 0, 1.0, _waits(token, tl.maximum(key, 0.0)))
     best = tl.max(speed)
     tl.store(speeds + row * CHUNKS + chunk, best)
