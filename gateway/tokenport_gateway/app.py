@@ -46,7 +46,8 @@ def create_app(
     limiter: Limiter,
     reloader: Reloader,
 ) -> ASGIApp:
-    routes, metrics, lag = (*ROUTES, *admin_routes), Metrics(), Lag()
+    routes, metrics = (*ROUTES, *admin_routes), Metrics()
+    lag = Lag(lambda: metrics.open_requests)
     scrape, shared = (
         Scrape(metrics, pool, neighbours),
         (ByteBudget(limits.max_total_body_size), Garbage(), lag, limiter),

@@ -33,7 +33,8 @@ def bare_config(tmp_path):
 def failure(*arguments, **variables):
     with Command(*arguments, env={**os.environ, **variables}) as command:
         assert command.wait() == 1
-    (line,) = [line for line in command.output.splitlines() if not line.startswith("Loading the weights")]
+    progress = ("Checking the model", "Loading the weights")
+    (line,) = [line for line in command.output.splitlines() if not line.startswith(progress)]
     return line
 
 

@@ -16,7 +16,7 @@ from tokenport_gateway.core.lag import Lag
     ids=["one pause", "busy", "late", "late by turns", "caught up"],
 )
 def test_overload_is_lateness_that_lasts(ticks, overloaded):
-    watched = Lag()
+    watched = Lag(lambda: 1000)
     for seconds_late in ticks:
         watched.note(seconds_late)
     assert watched.overloaded == overloaded
@@ -27,7 +27,7 @@ def test_long_turns_of_the_loop_are_noticed(monkeypatch):
     monkeypatch.setattr(lag, "_LATE_SECONDS", 0.005)
 
     async def main():
-        async with (watched := Lag()).watching(), asyncio.timeout(20):
+        async with (watched := Lag(lambda: 1000)).watching(), asyncio.timeout(20):
             while not watched.overloaded:
                 time.sleep(0.01)  # noqa: ASYNC251
                 await asyncio.sleep(0)
@@ -38,6 +38,8 @@ def test_long_turns_of_the_loop_are_noticed(monkeypatch):
 def test_new_work_gets_429_while_the_loop_is_late_and_probes_do_not(api, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(lag, "_LATE_SECONDS", -1)
+        assert api.chat().status == 200  # a lone caller is no overload
+        patch.setattr(lag, "_FEW_REQUESTS", 0)
         wait_until(lambda: api.chat().status != 200)
         reply = api.chat(stream=True)
         assert (reply.refusal, reply.headers["retry-after"]) == ((429, "overloaded", None), "1")
