@@ -1,12 +1,15 @@
 """Loads, holds and unloads the listed models, as a `Residency` plans. All of it runs on one event loop."""
 
 import asyncio
+import gc
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+
+import psutil
 
 from tokenport_server.catalog.load_failure import load_failure
 from tokenport_server.catalog.residency import Limits, Residency, State
@@ -169,6 +172,10 @@ class Lifecycle:
             self._fail(entry, error)
         else:
             await self._keep(entry, model)
+            del model
+            gc.collect()  # its text layer is in cycles, and the collector counts objects, not a tokenizer's megabytes
+            if hasattr(psutil, "heap_trim"):
+                psutil.heap_trim()
         self._advance()
 
     async def _keep(self, entry: _Entry, model: ServedModel) -> None:
