@@ -33,7 +33,7 @@ def bare_config(tmp_path):
 def failure(*arguments, **variables):
     with Command(*arguments, env={**os.environ, **variables}) as command:
         assert command.wait() == 1
-    progress = ("Checking the model", "Loading the weights")
+    progress = ("INFO: Checking the model", "INFO: Loading the weights")
     (line,) = [line for line in command.output.splitlines() if not line.startswith(progress)]
     return line
 

@@ -44,9 +44,13 @@ def test_two_uneven_ranks_give_the_logprobs_of_transformers_and_peft(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "rounding"), [(None, 0.005), ("q4", 0.05)])
-def test_two_ranks_give_the_logprobs_of_one_on_a_trained_model(quantize, rounding):
-    assert _difference(folder_of(SMOLLM), quantize=quantize, context_length=256) < rounding
+@pytest.mark.parametrize(
+    ("options", "rounding"),
+    # Except in float32, quantized weights meet 8-bit activations, which another order of sums rounds otherwise.
+    [({}, 0.005), ({"quantize": "q4", "dtype": "float32"}, 0.05), ({"quantize": "q4"}, 0.1)],
+)
+def test_two_ranks_give_the_logprobs_of_one_on_a_trained_model(options, rounding):
+    assert _difference(folder_of(SMOLLM), context_length=256, **options) < rounding
 
 
 @pytest.mark.slow
