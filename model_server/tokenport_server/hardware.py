@@ -1,6 +1,5 @@
 """What this machine offers: a device, its memory, cores, and the dtypes that run well."""
 
-import ctypes
 import math
 import os
 import sys
@@ -105,12 +104,6 @@ def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:
             mapped = min(mapped, int(usage.get("file_mapped") or usage.get("total_mapped_file") or 0))
             return min(free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0) - mapped)
     return free
-
-
-def release_memory() -> None:
-    """Give the system what a load has freed. glibc would keep hundreds of megabytes of it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def total_memory(device: torch.device) -> int:

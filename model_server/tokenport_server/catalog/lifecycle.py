@@ -9,11 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
-import psutil
-
 from tokenport_server.catalog.load_failure import load_failure
 from tokenport_server.catalog.residency import Limits, Residency, State
 from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
+from tokenport_server.heap import release_memory
 from tokenport_server.text.model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -174,8 +173,7 @@ class Lifecycle:
             await self._keep(entry, model)
             del model
             gc.collect()  # its text layer is in cycles, and the collector counts objects, not a tokenizer's megabytes
-            if hasattr(psutil, "heap_trim"):
-                psutil.heap_trim()
+            release_memory()
         self._advance()
 
     async def _keep(self, entry: _Entry, model: ServedModel) -> None:

@@ -13,6 +13,7 @@ import psutil
 
 from tokenport._load import NO_ROOM, ByteBudget
 from tokenport_server.errors import Reason, RequestError
+from tokenport_server.heap import release_memory
 from tokenport_server.rpc.status import Context, abort
 
 _TICK_SECONDS = 0.01
@@ -63,9 +64,9 @@ class _Reads:
         self._ticking = bool(self._open)
         if self._ticking:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
-        elif self._gave_up and hasattr(psutil, "heap_trim"):
+        elif self._gave_up:
             self._gave_up = False
-            psutil.heap_trim()  # or the pieces of those messages stay with the process
+            release_memory()  # or the pieces of those messages stay with the process
         slow = list(itertools.takewhile(lambda read: self._ticks - self._open[read] >= _SLOW_TICKS, self._open))
         if not slow:
             return

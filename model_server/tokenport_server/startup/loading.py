@@ -20,7 +20,8 @@ from tokenport_server.fallback.gguf_checkpoint import GgufCheckpoint
 from tokenport_server.fallback.own_cache import Continuation, OwnCacheModel
 from tokenport_server.fallback.peft_checkpoint import PeftCheckpoint
 from tokenport_server.files.locating import is_gguf
-from tokenport_server.hardware import choose_dtype, dtype_name, release_memory
+from tokenport_server.hardware import choose_dtype, dtype_name
+from tokenport_server.heap import release_memory
 from tokenport_server.kernels.select import select_kernels
 from tokenport_server.options import EngineOptions, RunnerName
 from tokenport_server.runners.adapters import SetAdapter

@@ -21,7 +21,8 @@ from tokenport_server.engine.step import Runner
 from tokenport_server.engine.tiers import LowerTiers
 from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
 from tokenport_server.fallback.own_cache import OwnCacheModel
-from tokenport_server.hardware import choose_device, count_threads, free_memory, release_memory
+from tokenport_server.hardware import choose_device, count_threads, free_memory
+from tokenport_server.heap import release_memory
 from tokenport_server.images.tower import LazyTower, open_tower
 from tokenport_server.kernels import reference
 from tokenport_server.kernels.select import select_kernels
