@@ -55,7 +55,13 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with pool, scrape.sharing(), lag.watching(), in_background(limiter.run()), in_background(reloader.run()):
+        async with (
+            pool,
+            in_background(scrape.run()),
+            in_background(lag.run()),
+            in_background(limiter.run()),
+            in_background(reloader.run()),
+        ):
             yield
 
     app = Starlette(

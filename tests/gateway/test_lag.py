@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.replicas.cluster import wait_until
+from tokenport._access.reloading import in_background
 from tokenport_gateway.core import lag
 from tokenport_gateway.core.lag import Lag
 
@@ -27,7 +28,8 @@ def test_long_turns_of_the_loop_are_noticed(monkeypatch):
     monkeypatch.setattr(lag, "_LATE_SECONDS", 0.005)
 
     async def main():
-        async with (watched := Lag(lambda: 1000)).watching(), asyncio.timeout(20):
+        watched = Lag(lambda: 1000)
+        async with in_background(watched.run()), asyncio.timeout(20):
             while not watched.overloaded:
                 time.sleep(0.01)  # noqa: ASYNC251
                 await asyncio.sleep(0)

@@ -1,8 +1,7 @@
 """Tells when the gateway has more work than its core can do, so that it takes no more."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 _TICK_SECONDS = 0.05
 _LATE_SECONDS = 0.2  # as a moving average, since a tick that falls between two batches is on time even under load
@@ -24,15 +23,7 @@ class Lag:
     def note(self, seconds_late: float) -> None:
         self._seconds_late += _WEIGHT * (min(seconds_late, _MOST_COUNTED_SECONDS) - self._seconds_late)
 
-    @asynccontextmanager
-    async def watching(self) -> AsyncIterator[None]:
-        ticks = asyncio.create_task(self._tick())
-        try:
-            yield
-        finally:
-            ticks.cancel()
-
-    async def _tick(self) -> None:
+    async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             due = loop.time() + _TICK_SECONDS

@@ -3,8 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -46,20 +45,11 @@ class Scrape:
         beside = await asyncio.to_thread(_fetch, self._port) if self._port else b""
         return Response(render([*families, ready]) + beside, media_type=CONTENT_TYPE)
 
-    @asynccontextmanager
-    async def sharing(self) -> AsyncIterator[None]:
-        """While this lasts, the other workers see this one's metrics."""
-
-        async def keep_sharing() -> None:
-            while self._folder:
-                self._share(self._folder)
-                await asyncio.sleep(_SHARE_SECONDS)
-
-        task = asyncio.create_task(keep_sharing())
-        try:
-            yield
-        finally:
-            task.cancel()
+    async def run(self) -> None:
+        """While this runs, the other workers see this one's metrics."""
+        while self._folder:
+            self._share(self._folder)
+            await asyncio.sleep(_SHARE_SECONDS)
 
     def _share(self, folder: Path) -> None:
         draft = folder / f"{os.getpid()}.draft"
