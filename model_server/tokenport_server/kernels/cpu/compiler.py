@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,21 @@ def compile_apart(function: Callable[..., Any], signature: Any, variant: str = "
         return numba.cfunc(signature, cache=True, _nrt=False, error_model="numpy")(function)
 
 
+@cache
+def _sources_digest() -> str:
+    """Of the kernels, and of the modules whose constants are compiled into them."""
+    here = Path(__file__).parent
+    constants = ("kernels/noise.py", "kernels/quantized.py", "engine/blocks.py")
+    paths = [*sorted(here.glob("*.py")), *(here.parents[1] / name for name in constants)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+
+
 @contextmanager
 def _cache_folder() -> Iterator[None]:
     """numba's cache does not see an edit to a callee in another file, so the folder's name has to."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     chosen = config.CACHE_DIR
     parent = Path(chosen or platformdirs.user_cache_dir("tokenport"))
-    config.CACHE_DIR = str(parent / f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}")
+    config.CACHE_DIR = str(parent / f"kernels-{_sources_digest()}")
     try:
         yield
     finally:
