@@ -44,7 +44,11 @@ kernels = TritonKernels()
 
 
 @pytest.mark.parametrize(
-    "part", ["TestKernels", *(pytest.param(each, marks=pytest.mark.slow) for each in ("TestDecoder", "TestOffsets"))]
+    "part",
+    [
+        "TestKernels",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("TestDraw", "TestDecoder", "TestOffsets")),
+    ],
 )
 def test_under_the_interpreter(part):
     # Triton reads the variable as it is imported.
