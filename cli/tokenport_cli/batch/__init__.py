@@ -56,9 +56,10 @@ def batch(
     if url and not url.startswith(("http://", "https://")):
         raise click.UsageError("--url must begin with http:// or https://.")
     try:
-        total = sum(1 for _ in read_rows(file))
+        ids = [row.id for row in read_rows(file)]
+        total = len(ids)
         with open_results(output) as results, ExitStack() as cleanup:
-            waiting = sum(row.id not in results.done for row in read_rows(file))
+            waiting = sum(each not in results.done for each in ids)
             rows = (row for row in read_rows(file) if row.id not in results.done)
             if waiting and not url:
                 bodies = (row.body for row in read_rows(file) if isinstance(row, Request))

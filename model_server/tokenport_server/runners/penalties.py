@@ -43,8 +43,11 @@ class Penalties:
         start = 0 if sampling.penalty_window < 0 else max(len(tokens) - sampling.penalty_window, 0)
         if self._scale == 1:  # only that penalty counts the prompt
             start = max(start, prompt_size)
-        left, entered = range(self._start, min(start, self._end)), range(max(start, self._end), len(tokens))
-        changed = set()
+        first, changed = max(start, self._end), set[int]()
+        if first < prompt_size:  # in bulk, since the whole batch waits
+            self._in_prompt.update(tokens[first:prompt_size])
+            first, changed = prompt_size, set(self._in_prompt)
+        left, entered = range(self._start, min(start, self._end)), range(first, len(tokens))
         for positions, step in (left, -1), (entered, 1):
             for at in positions:
                 (self._in_prompt if at < prompt_size else self._in_answer)[tokens[at]] += step
