@@ -18,7 +18,6 @@ from tokenport._streams import AsyncStream, Stream
 from tokenport._tls import Tls
 from tokenport.v1.inference_pb2 import (
     GenerateRequest,
-    ListModelsResponse,
     LoadModelRequest,
     SleepModelRequest,
     UnloadModelRequest,
@@ -138,7 +137,7 @@ class Client(_Connection):
 
     def models(self) -> list[Model]:
         """Describe the served models, the default one first."""
-        return _results.models(ListModelsResponse(models=finish(self._pool.models())))
+        return list(map(_results.model, finish(self._pool.models())))
 
     def update_weights(self, path: _Path, *, model: str | None = None) -> Model:
         """Give a model or a LoRA new weights from a folder on the server, and return once they serve.
@@ -239,7 +238,7 @@ class AsyncClient(_Connection):
         return _results.ranking(await self._call("Rerank", _requests.rerank(query, documents, model, top_n, truncate)))
 
     async def models(self) -> list[Model]:
-        return _results.models(ListModelsResponse(models=await self._pool.models()))
+        return list(map(_results.model, await self._pool.models()))
 
     async def update_weights(self, path: _Path, *, model: str | None = None) -> Model:
         return await self._tell("UpdateWeights", UpdateWeightsRequest(model=model, path=os.fspath(path)))

@@ -166,10 +166,6 @@ def usage(counts: pb.Usage) -> Usage:
     )
 
 
-def models(response: pb.ListModelsResponse) -> list[Model]:
-    return list(map(model, response.models))
-
-
 def model(m: pb.Model) -> Model:
     return Model(
         name=m.name,

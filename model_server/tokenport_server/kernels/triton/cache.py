@@ -7,9 +7,7 @@ from torch import Tensor
 
 from tokenport_server.kernels.device_batch import DeviceBatch
 from tokenport_server.kernels.operands import Heads
-from tokenport_server.kernels.triton.rowwise import clamp, norming
-
-_LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+from tokenport_server.kernels.triton.rowwise import LARGEST_FP8, clamp, norming
 
 
 def store(
@@ -84,7 +82,7 @@ def _store(
 @triton.jit
 def _write(target: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
     if target.dtype.element_ty.is_fp8():
-        x = clamp(x.to(tl.float32), _LARGEST_FP8).to(target.dtype.element_ty)
+        x = clamp(x.to(tl.float32), LARGEST_FP8).to(target.dtype.element_ty)
     tl.store(target, x, live)
 
 

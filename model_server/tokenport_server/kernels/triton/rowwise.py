@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenport_server.kernels.operands import Activation, Norm, Stream
 
 _ACTIVATION_BLOCK = 1024
-_LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+LARGEST_FP8 = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 
 class Rounded(NamedTuple):
@@ -209,7 +209,7 @@ def _mean_squares(
 @triton.jit
 def _store(target: tl.tensor, scales: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(x)), 1e-12) / _LARGEST_FP8
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-12) / LARGEST_FP8
         tl.store(scales + tl.program_id(0), scale)
         x *= 1 / scale
     tl.store(target, x, live)

@@ -24,7 +24,6 @@ _ENFORCED = {
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
-_SCALARS = ("integer", "number", "boolean", "null")
 
 
 class PairRules:
@@ -129,7 +128,7 @@ class PairRules:
             node = _exactly(node["const"])
         if kind in ("boolean", "null"):
             return one_of([*map(string, _words(node)), *['""'] * (bool(pairs.item) and kind == "null")])
-        if kind in _SCALARS:
+        if kind in ("integer", "number"):
             return lark.json(node, self._source) if "const" not in node else string(to_json(node["const"]))
         if kind == "string":
             return self._string(node)

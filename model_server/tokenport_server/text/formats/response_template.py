@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenport_server.errors import StartupError
 from tokenport_server.text.formats.description import Call, Calls, Pairs, Thought, Wrapping, to_json
-from tokenport_server.text.formats.learn_calls import learn_calls, reads_back
+from tokenport_server.text.formats.learn_calls import learn_calls, reads_back, squeezed
 from tokenport_server.text.markers import Markers
 
 Spec = Mapping[str, Any]
@@ -67,9 +67,9 @@ def with_variant(spec: Spec, own: Calls, markers: Markers) -> Calls:
     other = calls(spec, markers)
     if other is None or other.pairs != own.pairs or not markers.is_marked(other.openings[0]):
         return own
-    known = {"".join(text.split()) for text in (*own.openings, *own.namings)}
+    known = set(map(squeezed, (*own.openings, *own.namings)))
     openings, namings = (
-        [text for text in texts if "".join(text.split()) not in known] for texts in (other.openings, other.namings)
+        [text for text in texts if squeezed(text) not in known] for texts in (other.openings, other.namings)
     )
     return replace(own, openings=(*own.openings, *openings), namings=(*own.namings, *namings))
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from gguf import quants
 from torch import Tensor
 
 from tokenport_server.kernels.quantized import Quantized
@@ -10,8 +11,7 @@ from tokenport_server.weights.quantized.quantization import Quantization, Settin
 from tokenport_server.weights.source import Source, Stored
 
 NAME = "mxfp4"
-_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # twice each magnitude, which makes them whole numbers
-_TABLE = (*_DOUBLED, *(-value for value in _DOUBLED))
+_TABLE = quants.MXFP4.kvalues  # twice each value, which makes them whole numbers
 
 
 def describe(settings: Settings) -> Quantization:
