@@ -12,14 +12,13 @@ Figures are medians over the rounds, with their ranges. A size such as 64:2 runs
 import argparse
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from results import CONTEXT, FIRST_TOKEN, PER_TOKEN, RATE, STREAMS, Table, draw, read, save
-from servers import NO_SPECULATION, Server, add_arguments, in_groups, started
+from servers import NO_SPECULATION, Server, add_arguments, in_groups, settle, started
 
 from tokenport_cli.load import LoadError, Report, Target, Workload, run
 
@@ -72,27 +71,6 @@ def _load(server: Server, workload: Workload) -> Report | None:
     return None
 
 
-def _settle(servers: Sequence[Server]) -> None:
-    """Some servers' threads spin for a while after their work, which would slow the next server."""
-    processes = [(server.name, process) for server in servers for process in server.family()]
-
-    def used() -> dict[tuple[str, int], float]:
-        seconds = {}
-        for name, process in processes:
-            with suppress(psutil.NoSuchProcess):
-                seconds[name, process.pid] = sum(process.cpu_times()[:2])
-        return seconds
-
-    for _ in range(30 if processes else 0):
-        before = used()
-        time.sleep(0.1)
-        busy = {key[0] for key, seconds in used().items() if seconds - before[key] > 0.025}
-        if not busy:
-            return
-    if processes:
-        print(f"Busy with no request, at the cost of the others: {', '.join(busy)}", file=sys.stderr)
-
-
 def _compare(options: argparse.Namespace) -> tuple[list[Table], bool]:
     """The tables, and whether they are whole. A server that fails a workload sits it out from then on."""
     groups, workloads = in_groups(options.entrants), _workloads(options)
@@ -102,7 +80,7 @@ def _compare(options: argparse.Namespace) -> tuple[list[Table], bool]:
     with ExitStack() as stack:
         servers: list[Server] = []
         for entrant in (entrant for group in groups for entrant in group):
-            _settle(servers)
+            settle(servers)
             servers.append(server := stack.enter_context(started(entrant, NO_SPECULATION)))
             if not _load(server, Workload(streams=4, requests=4, output_tokens=min(options.output_tokens, 4))):
                 sys.exit(f"{server.name} cannot be measured.")
@@ -114,7 +92,7 @@ def _compare(options: argparse.Namespace) -> tuple[list[Table], bool]:
                 for server in servers[:: -1 if number % 2 else 1]:
                     if number >= scale.rounds or (server.name, workload) in failed:
                         continue
-                    _settle(servers)
+                    settle(servers)
                     if report := _load(server, workload):
                         _record(table_of[server.name], server.name, kind, scale.value, report)
                     else:

@@ -114,6 +114,27 @@ def started(entrant: Entrant, *flags: str) -> Iterator[Server]:
             _stop(Server(entrant.name, url, process=process).family())
 
 
+def settle(servers: Sequence[Server]) -> None:
+    """Some servers' threads spin for a while after their work, which would slow the next server."""
+    processes = [(server.name, process) for server in servers for process in server.family()]
+
+    def used() -> dict[tuple[str, int], float]:
+        seconds = {}
+        for name, process in processes:
+            with suppress(psutil.NoSuchProcess):
+                seconds[name, process.pid] = sum(process.cpu_times()[:2])
+        return seconds
+
+    for _ in range(30 if processes else 0):
+        before = used()
+        time.sleep(0.1)
+        busy = {key[0] for key, seconds in used().items() if seconds - before[key] > 0.025}
+        if not busy:
+            return
+    if processes:
+        print(f"Busy with no request, at the cost of the others: {', '.join(busy)}", file=sys.stderr)
+
+
 def _healthy(url: str) -> bool:
     with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
         return True
