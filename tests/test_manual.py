@@ -1,4 +1,4 @@
-"""The README and docs/ against the files that they show and link to."""
+"""The manual's pages against the files that they show and link to."""
 
 import re
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 from tests.programs import find_program
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PLACES = ("README.md", "CHANGELOG.md", "docs/*.md", "clients/README.md", "clients/*/README.md")
+PAGES = {page: page.read_text(encoding="utf-8") for place in PLACES for page in ROOT.glob(place)}
 EXAMPLES = sorted(file.name for file in ROOT.glob("examples/*.*"))
 
 

@@ -16,5 +16,5 @@ class HttpLimits:
     max_json_values: Annotated[int, "The most values in a body, such as token ids."] = 2**20
     max_json_objects: Annotated[int, "The most objects and arrays in a body."] = 2**15
     max_json_keys: Annotated[int, "The most keys in a body, over all its objects."] = 2**18
-    max_prompts: Annotated[int, "The most prompts in a batch of completions."] = 2048
+    max_prompts: Annotated[int, "The most prompts in a list, for /v1/completions."] = 2048
     stall_seconds: Annotated[int, "Cut off a caller that takes so long over its headers, or stops for so long."] = 30

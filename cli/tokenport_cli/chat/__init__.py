@@ -35,7 +35,7 @@ _OWN = "the model's own"
     type=os.path.expanduser,
     metavar="FILE",
     multiple=True,
-    help="A picture for the first message. Repeat it for several.",
+    help="An image for the first message. Repeat it for several.",
 )
 @option("--max-tokens", type=COUNT, help="The most tokens in an answer.", show_default="all that fit")
 @option("--temperature", type=click.FloatRange(min=0), help="0 always takes the likeliest token.", show_default=_OWN)
@@ -71,7 +71,7 @@ def chat(
     variables of the model flags of `tokenport serve`, such as TOKENPORT_QUANTIZE.
 
     Ctrl-C stops an answer, and Ctrl-D leaves. Up recalls a line, Alt+Enter adds one, and /clear starts again.
-    /image FILE attaches a picture to the next message.
+    /image FILE attaches an image to the next message.
     Piped input is one message, and only its answer goes to the output.
     """
     from tokenport import AuthenticationError, Client, TokenportError
