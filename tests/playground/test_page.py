@@ -212,6 +212,21 @@ def test_a_forced_call_is_answered_in_text_once_it_has_its_results(page, backend
     assert [request.chat.tool_choice for request in backend.requests] == [forced, in_text, forced]
 
 
+@pytest.mark.parametrize("ending", [pb.Choice(finish_reason=LENGTH), HANG])
+def test_a_finished_call_takes_its_result_though_the_next_was_cut_off_or_stopped(page, backend, ending):
+    page.get_by_label("Tools").fill(json.dumps([{"name": "weather", "parameters": CITY}]))
+    backend.script = [*THINKS_AND_CALLS[:-1], ending]
+    send(page, "Weather?")
+    page.locator(".call").nth(1).wait_for()
+    page.keyboard.press("Escape")
+    page.get_by_label("Result of weather").fill("snow")  # it fails if there are two
+    backend.script = HELLO
+    page.get_by_role("button", name="Send results").click()
+    page.get_by_text("Hello").wait_for()
+    _, called, result = backend.requests[-1].chat.messages
+    assert ([call.id for call in called.tool_calls], result.tool_call_id) == (["c1"], "c1")
+
+
 def test_tokens_are_coloured_by_probability(page, backend):
     chances = {b"<b>": 0.95, b" caf\xc3": 0.5, b"\xa9": 0.02}
     other = [{"token": b"No", "logprob": math.log(0.04)}]

@@ -57,6 +57,7 @@ def test_copied_code_sends_what_the_page_sends(visit, api, backend, language, tm
     for label, text in (typed | {"Temperature": "0.5", "Top k": "3", "Seed": "0", "Thinking budget": "8"}).items():
         page.get_by_label(label, exact=True).fill(text)
     page.get_by_label("Colour tokens").check()
+    page.get_by_label("Tool choice").select_option("required")
     backend.script = THINKS_AND_CALLS
     ask(page, AWKWARD).get_by_label("Result of weather").first.fill(AWKWARD)
     backend.script = HELLO

@@ -4,6 +4,15 @@ import { element } from "./dom.js";
 import { Markdown, codeBlock } from "./markdown.js";
 import { Tokens } from "./tokens.js";
 
+function isFinished(call) {
+  try {
+    JSON.parse(call.arguments);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 export class Answer {
   #text = "";
   #reasoning = "";
@@ -108,8 +117,9 @@ export class Answer {
     this.node.ariaBusy = "false";
     const cut = this.#finishReason === "length" && "Cut off by the token limit or the context";
     this.#figures.textContent = [...this.#speed(), note, cut].filter(Boolean).join(" · ");
-    if (this.#finishReason !== "tool_calls") return;
-    for (const call of this.#calls) {
+    const finished = this.#calls.filter(isFinished); // also in an answer that was stopped or cut off later
+    if (!finished.length) return;
+    for (const call of finished) {
       call.result = element("textarea", { className: "code", rows: 1, required: true });
       call.card.append(element("label", {}, `Result of ${call.name}`, call.result));
     }

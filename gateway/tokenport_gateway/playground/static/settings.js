@@ -31,6 +31,8 @@ export function buildRequest(conversation) {
     // A forced call has been made once its results are given. Forcing another would never lead to an answer.
     const hasCalled = fields.tool_choice.value === "required" && conversation.at(-1).role === "tool";
     request.tool_choice = hasCalled ? "none" : fields.tool_choice.value;
+    // A small model that is forced to call repeats its call, often until the context is full.
+    if (request.tool_choice === "required") request.parallel_tool_calls = false;
   }
   return request;
 }

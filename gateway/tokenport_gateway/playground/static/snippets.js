@@ -40,7 +40,9 @@ function python(request, { baseUrl, needsKey }) {
   ].join("\n");
 }
 
-function grpcRequest({ messages, tools, tool_choice, response_format, logprobs, top_logprobs, ...sameInBoth }) {
+function grpcRequest(request) {
+  const { messages, tools, tool_choice, parallel_tool_calls, ...outsideChat } = request;
+  const { response_format, logprobs, top_logprobs, ...sameInBoth } = outsideChat;
   const chat = {
     messages: messages.map(({ role, content, tool_calls, ...rest }) => ({
       role: `ROLE_${role.toUpperCase()}`,
@@ -55,6 +57,7 @@ function grpcRequest({ messages, tools, tool_choice, response_format, logprobs, 
       strict,
     })),
     tool_choice: tool_choice && `TOOL_CHOICE_${tool_choice.toUpperCase()}`,
+    parallel_tool_calls,
   };
   const output_format = response_format && { json_schema: JSON.stringify(response_format.json_schema.schema) };
   return { ...sameInBoth, chat, logprobs: top_logprobs, output_format };
