@@ -76,7 +76,7 @@ def test_an_adapter_is_added_at_run_time_and_removed_only_after_its_requests(sit
     stub, add = site.stub, pb.LoadModelRequest(model="late", adapter_path=site.folder)
     assert _refusal(stub.LoadModel, add, metadata=[])[0] == "INVALID_KEY"
     assert stub.LoadModel(add, metadata=_ADMIN).model.parent == SMALL_MODEL
-    assert "no other model has" in _refusal(stub.LoadModel, add)[1]
+    assert "To replace it, set `replace`" in _refusal(stub.LoadModel, add)[1]
 
     settings = {"prompt": "Once", "temperature": 0, "ignore_eos": True}
     stream = stub.GenerateStream(pb.GenerateRequest(model="late", max_tokens=4000, **settings))

@@ -98,6 +98,12 @@ def test_what_cannot_be_sent_is_named(client, options, field):
     assert raised.value.field == field
 
 
+@pytest.mark.parametrize("prompts", [["One", "Two"], [[1], [2]]])
+def test_a_list_of_prompts_is_told_to_make_several_calls(client, prompts):
+    with pytest.raises(tokenport.InvalidRequestError, match="For several prompts"):
+        client.generate(prompts)
+
+
 def test_a_misspelt_option_is_a_type_error(client):
     with pytest.raises(TypeError, match="max_token"):
         client.generate("Hi", max_token=3)

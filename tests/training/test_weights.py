@@ -15,6 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.access.helpers import until
 from tests.adapters.making import lora, peft_logprobs, save_adapter
 from tests.processes import serve
 from tests.tiny_models import VOCAB, tiny_model
@@ -41,12 +42,13 @@ def saved(tmp_path_factory, tokenizer):
     first.save_pretrained(root / "first")
     tokenizer.save_pretrained(root / "first")
     second.save_pretrained(root / "second")
-    return SimpleNamespace(first=first, second=second, first_folder=root / "first", second_folder=root / "second")
+    folders = {"first_folder": root / "first", "second_folder": root / "second"}
+    return SimpleNamespace(first=first, second=second, log=root / "log", **folders)
 
 
 @pytest.fixture(scope="module")
 def running(saved, tokenizer):
-    with Server(saved.first, tokenizer, fused=True, admin_key=KEY, **PORTS) as server:
+    with Server(saved.first, tokenizer, fused=True, admin_key=KEY, request_log=saved.log, **PORTS) as server:
         yield server
 
 
@@ -196,6 +198,22 @@ def test_only_the_admin_gives_a_path(server, client, saved):
             with pytest.raises(AuthenticationError):
                 call()
     check(client, saved.first)
+
+
+def test_an_order_for_another_model_never_falls_to_the_default_one(server, client, saved):
+    path = str(saved.second_folder)
+    body = {"model_path": path, "lora_name": "mine", "lora_path": path}
+    for route in ("sleep", "wake_up", "update_weights_from_disk", "v1/load_lora_adapter"):
+        for sent in {"json": body | {"model": "other"}}, {"json": body, "params": {"model": "other"}}:
+            reply = httpx.post(f"{server.url}/{route}", headers=ADMIN, **sent)
+            assert (reply.is_client_error, "'other'" in reply.text) == (True, True), route
+    check(client, saved.first)
+
+
+def test_the_request_log_names_the_admin(client, saved):
+    client.wake()
+    until(lambda: '"call": "WakeModel", "request_id": "", "key": "admin"' in saved.log.read_text())
+    assert KEY not in saved.log.read_text()
 
 
 def test_a_request_does_not_wake_a_model_and_it_wakes_with_its_newest_weights(server, client, saved):

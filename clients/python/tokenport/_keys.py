@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 KEY_NAME = re.compile(r"[\w.@/-]{1,64}", re.ASCII)  # it goes into metadata, labels and logs as it is
+ADMIN_NAME = "admin"
 NAME_METADATA = "x-key-name"  # how a gateway tells a model server whose request it relays
 _QUOTED = re.compile("|".join(f"{quote}[^{quote}]*{quote}" for quote in "\"'`"))
 
@@ -62,7 +63,7 @@ class Keys:
         self._file = file
         self._given = {each: Key(each) for each in (digest(check_key(key)) for key in keys if key)}
         if admin_key and self:
-            self._given[digest(admin_key)] = Key(digest(admin_key), "admin")
+            self._given[digest(admin_key)] = Key(digest(admin_key), ADMIN_NAME)
 
     def __bool__(self) -> bool:
         return bool(self._given or self._file)

@@ -21,6 +21,8 @@ def generate(prompt: str | Sequence[int], options: GenerateOptions) -> pb.Genera
     fields = _given(options, GenerateOptions.__annotations__)
     if isinstance(prompt, str):
         return _generation(fields, prompt=prompt)
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+        raise _invalid("prompt", "give one text or one list of token ids. For several prompts, make calls at once")
     return _generation(fields, token_ids={"ids": prompt})
 
 

@@ -69,7 +69,8 @@ class Context:
 class Route:
     """A POST if it has a body or `acts`, else a GET. The handler returns a JSON value or `Streamed`.
 
-    The handler's docstring describes the route in /docs.
+    The handler's docstring describes the route in /docs. One that `acts` changes the server, so it must never miss
+    the model that was meant: it takes `model` from the body or from the query.
     """
 
     path: str
@@ -113,12 +114,14 @@ class Endpoint:
     async def _answer(
         self, raw: bytes, share: Share, pool: KeyedPool, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        body = Body() if self.route.body else Body(model=QueryParams(scope["query_string"]).get("model"))
+        body = Body()
         request_id, headers, tenant = scope["request_id"], Headers(scope=scope), scope["key"].digest.hex()
         context = Context(pool, request_id, scope["path_params"], headers, tenant, self.limits, share)
         try:
-            if kind := self.route.body:
-                body = await context.compute(lambda: parse(raw, kind, self.limits))
+            if self.route.body or (self.route.acts and raw):
+                body = await context.compute(lambda: parse(raw, self.route.body or Body, self.limits))
+            if self.route.acts or not self.route.body:
+                body.model = body.model or QueryParams(scope["query_string"]).get("model")
             reply = await self.route.handler(body, context)
             if isinstance(reply, Streamed):
                 relay = Relay(reply.encoder, send, lambda error: self._explain(error, body, scope["key"]))

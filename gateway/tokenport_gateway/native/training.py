@@ -78,9 +78,9 @@ def training_routes(admin_key_of: Callable[[Context], str]) -> tuple[Route, ...]
         return {"is_sleeping": (await find_model(context.pool, body.model)).state == pb.MODEL_STATE_ASLEEP}
 
     return (
-        Route("/update_weights_from_disk", update_weights, WeightsBody),
-        Route("/v1/load_lora_adapter", load_lora, LoraBody),
-        Route("/v1/unload_lora_adapter", unload_lora, NamedLoraBody),
+        Route("/update_weights_from_disk", update_weights, WeightsBody, acts=True),
+        Route("/v1/load_lora_adapter", load_lora, LoraBody, acts=True),
+        Route("/v1/unload_lora_adapter", unload_lora, NamedLoraBody, acts=True),
         Route("/sleep", sleep, acts=True),
         Route("/wake_up", wake, acts=True),
         Route("/is_sleeping", is_sleeping),

@@ -126,7 +126,10 @@ class Catalog:
 
     async def add_lora(self, name: str, parent: str, path: str, replace: bool = False) -> Listing:
         """List a LoRA and load it. One that cannot be loaded is not listed, and does not `replace` another."""
-        if replace and (old := self._loras.listed.get(name)):
+        if old := self._loras.listed.get(name):
+            if not replace:
+                advice = "To replace it, set `replace`, or over HTTP `load_inplace`."
+                raise RequestError(f"There is already a LoRA named {name!r}. {advice}", "model")
             if not path or parent not in ("", old.parent):
                 raise RequestError(
                     f"To replace {name}, give the path of another LoRA for {old.parent}.", "adapter_path"

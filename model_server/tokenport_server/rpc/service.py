@@ -12,6 +12,7 @@ from contextlib import (
 from functools import partial
 from typing import Any
 
+from tokenport._keys import ADMIN_NAME
 from tokenport._whole import WholeAnswer
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.catalog.catalog import Catalog
@@ -136,8 +137,9 @@ class InferenceService:
 
     @contextmanager
     def _as_admin(self, name: str, request: Any, context: Context) -> Iterator[None]:
-        with self._watch.call(name, request, context):
+        with self._watch.call(name, request, context) as call:
             check_admin(context, self._admin_key)
+            call.logged_name = ADMIN_NAME
             yield
 
     async def _generate(
