@@ -13,11 +13,11 @@ from tokenport import Client, Server
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Last night,", "My dog", "In a small town", "This morning I"]
 GROUP, LENGTH = 4, 10  # answers to a prompt, and tokens in each
-ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 40
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 16
 
 
 def reward(text):
-    """The share of its words that have at most three letters."""
+    """The share of its words that have at most three letters. The model soon finds that repeating one will do."""
     words = re.findall("[A-Za-z']+", text)
     return sum(len(word) <= 3 for word in words) / max(len(words), LENGTH / 2)
 
