@@ -29,14 +29,15 @@ ODD_SIZES = {"hidden_size": 60, "intermediate_size": 75, "head_dim": 40, "num_at
 MIXTURES = ["gemma4_experts", "glm4_moe", "gpt_oss", "odd_sizes"]
 
 
-def ready(decoder, reader, threads=2, **options):
+def ready(decoder, reader, threads=2, eight_bit=False, **options):
     form = CpuDecoder(decoder, reader, threads, **options)
-    form.allocate(with_room_for_states(Capacity(blocks=3 * BLOCKS, context_length=LONG, sequences=3, rows=3 * LONG)))
+    capacity = Capacity(blocks=3 * BLOCKS, context_length=LONG, sequences=3, rows=3 * LONG, eight_bit=eight_bit)
+    form.allocate(with_room_for_states(capacity))
     return form
 
 
-def form_of(model, threads=2, bits=0):
-    return ready(*described(model, rounding(bits)), threads)
+def form_of(model, threads=2, bits=0, eight_bit=False):
+    return ready(*described(model, rounding(bits)), threads, eight_bit)
 
 
 def rounding(bits):
@@ -93,6 +94,19 @@ def test_a_long_text_gives_the_logits_of_transformers(name, settings, tolerance)
     torch.testing.assert_close(logits, logits_of(model, LONG), atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize(("eight_bit", "tolerance"), [(False, 2e-2), (True, 0.2)])
+@pytest.mark.parametrize("queries", [0, 1])
+def test_attention_does_not_overflow_where_its_operands_line_up(queries, eight_bit, tolerance):
+    """All tokens have one value. Without queries they weigh the same, and with them a query is its own key."""
+    model = tiny_model("llama", dtype=torch.bfloat16, head_dim=64, num_attention_heads=2, num_key_value_heads=2)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[1:] = model.model.embed_tokens.weight[0]
+        for layer in model.model.layers:
+            layer.self_attn.q_proj.weight[:] = queries * layer.self_attn.k_proj.weight
+    (logits,) = run(form_of(model, eight_bit=eight_bit), (0, 0, LONG))
+    torch.testing.assert_close(logits, logits_of(model, LONG), atol=tolerance, rtol=0)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", ["llama", "gemma4_text", "granitemoe", "gpt_oss", "qwen3_next"])
 def test_quantized_weights_give_the_logits_of_the_values_that_they_stand_for(name, bits):
@@ -130,10 +144,10 @@ def test_parts_of_one_linear_may_be_held_in_different_layouts():
     + [(name, 0, 2 * SHORT) for name in MIXTURES + HYBRIDS],
 )
 def test_a_token_has_the_same_bits_in_any_chunk_batch_and_team(name, bits, length):
-    model = case_model(name, dtype=torch.bfloat16)
-    expected = run(form_of(model, 2, bits), *[(sequence, 0, length) for sequence in range(3)])
+    form_with = partial(form_of, case_model(name, dtype=torch.bfloat16), bits=bits, eight_bit=bits == 8)
+    expected = run(form_with(2), *[(sequence, 0, length) for sequence in range(3)])
     for threads in (1, 3):
-        form, random, done = form_of(model, threads, bits), np.random.default_rng(threads), [0, 0, 0]
+        form, random, done = form_with(threads), np.random.default_rng(threads), [0, 0, 0]
         while unfinished := [sequence for sequence in range(3) if done[sequence] < length]:
             chosen = random.permutation(unfinished)[: random.integers(1, 4)]
             sizes = random.choice([1, 1, 1, 1, 2, 3, 5, 13, 47], len(chosen))

@@ -15,12 +15,12 @@ from tokenport_server.decoder.reader import Adapter, Reader
 from tokenport_server.engine.blocks import BLOCK_SIZE, Kind
 from tokenport_server.kernels.batch import PackedBatch
 from tokenport_server.kernels.cpu import attention, compiler, products, records
-from tokenport_server.kernels.cpu.cache import INT8, block_bytes
+from tokenport_server.kernels.cpu.cache import block_bytes
 from tokenport_server.kernels.cpu.floats import FORMATS, Floats
 from tokenport_server.kernels.cpu.memory import Arena, Bytes, round_up, row_stride, zeros
 from tokenport_server.kernels.cpu.packing import kernels_of, look_up
 from tokenport_server.kernels.cpu.program import Operation, run
-from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32
+from tokenport_server.kernels.cpu.strips import BYTE_PAIRS, FLOAT32, SHORT_PAIRS
 from tokenport_server.kernels.cpu.team import Team
 
 _BATCH_ARRAYS = ("positions", "row_starts", "logit_rows")
@@ -28,7 +28,7 @@ _RUN = 24  # a longer run of rows with one adapter is cut, so that the threads s
 
 
 class CpuDecoder:
-    """Weights keep their size, and sums end in float32. The cache is float16, unless the model is float32.
+    """Weights keep their size, and sums end in float32. The cache has 16-bit integers, unless the model is float32.
 
     With `reduce`, the description is one rank's: it sums a tensor over the ranks, in place.
     """
@@ -46,7 +46,7 @@ class CpuDecoder:
         self._kernels = np.array([_address(name) for name in program.kernels], np.int64)
         self._team, self._reduce, self._vocab = Team(threads), reduce, decoder.vocab
         self._top_k = max((router.top_k for router in find(Router, decoder)), default=0)
-        self._float_format = FLOAT32 if program.dtype == torch.float32 else FLOAT16
+        self._cache_format = FLOAT32 if program.dtype == torch.float32 else SHORT_PAIRS
         self._adapters: dict[int, Bytes] = {}
         self._low_ranks = np.zeros((1, 1 + sum(map(len, program.sites.values())), 4), np.int64)
 
@@ -55,7 +55,7 @@ class CpuDecoder:
         return self._program
 
     def cache_layout(self, eight_bit: bool = False) -> CacheLayout:
-        cache_format, caches = INT8 if eight_bit else self._float_format, self._program.caches.values()
+        cache_format, caches = BYTE_PAIRS if eight_bit else self._cache_format, self._program.caches.values()
         layers = ((window, heads * block_bytes(cache_format, dim) // BLOCK_SIZE) for window, heads, dim in caches)
         return CacheLayout.of(layers, 4 * self._program.slot_floats)
 
@@ -85,7 +85,7 @@ class CpuDecoder:
 
     def allocate(self, capacity: Capacity) -> None:
         program, rows = self._program, capacity.rows
-        cache_format = INT8 if capacity.eight_bit else self._float_format
+        cache_format = BYTE_PAIRS if capacity.eight_bit else self._cache_format
         self._caches = [
             zeros((heads, capacity.blocks_of(window), block_bytes(cache_format, dim)), np.uint8)
             for window, heads, dim in program.caches.values()

@@ -1,4 +1,4 @@
-"""Each processor's instructions for bytes. A vector of words stands for four bytes in each lane.
+"""Each processor's instructions for small integers. Each lane of a vector of words stands for several.
 
 The sums are exact, so all of them give the same numbers.
 """
@@ -9,9 +9,9 @@ from llvmlite import ir
 
 from tokenport_server.kernels.cpu import compiler
 from tokenport_server.kernels.cpu.compiler import LANES
-from tokenport_server.kernels.cpu.vectors import I8, I16, I32, WORDS, call
+from tokenport_server.kernels.cpu.vectors import I8, I32, PAIRS, WORDS, call
 
-_BYTES, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+_BYTES = ir.VectorType(I8, 4 * LANES)
 _MADDUBS = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
 _SHUFFLE = "llvm.x86.avx512.pshuf.b.512" if LANES == 16 else "llvm.x86.avx2.pshuf.b"
 
@@ -37,7 +37,7 @@ class Sum:
         if compiler.BYTE_PRODUCT == "maddubs":
             if not takes_unsigned(self._bits):
                 weights, levels = _move_signs(builder, weights, levels)
-            self._pairs.append(call(builder, _MADDUBS, _SHORTS, weights, levels))
+            self._pairs.append(call(builder, _MADDUBS, PAIRS, weights, levels))
             if len(self._pairs) == max(128 >> self._bits, 1):  # one more could overflow
                 self.result()
         elif compiler.BYTE_PRODUCT == "sdot":
@@ -53,9 +53,21 @@ class Sum:
     def result(self) -> ir.Value:
         if self._pairs:
             pairs = reduce(self._builder.add, self._pairs)
-            words = call(self._builder, str(compiler.PAIR_PRODUCT), WORDS, pairs, _SHORTS([1] * 2 * LANES))
+            words = call(self._builder, str(compiler.PAIR_PRODUCT), WORDS, pairs, PAIRS([1] * 2 * LANES))
             self._total, self._pairs = self._builder.add(self._total, words), []
         return self._total
+
+
+def add_pair_products(builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+    """Each lane has two 16-bit integers on each side."""
+    if compiler.BYTE_PRODUCT == "vnni":
+        return call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", WORDS, sums, left, right)
+    sides = [builder.bitcast(side, PAIRS) for side in (left, right)]
+    if compiler.PAIR_PRODUCT:
+        return builder.add(sums, call(builder, compiler.PAIR_PRODUCT, WORDS, *sides))
+    products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 2 * LANES)) for side in sides))
+    halves = (builder.shuffle_vector(products, products, WORDS(list(range(first, 2 * LANES, 2)))) for first in (0, 1))
+    return builder.add(sums, builder.add(*halves))
 
 
 def look_up(builder: ir.IRBuilder, table: list[int], codes: ir.Value) -> ir.Value:

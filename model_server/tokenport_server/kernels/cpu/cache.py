@@ -1,36 +1,45 @@
-"""One head's block of the cache: its keys, [padded_dim, 32 tokens], and then its values, [32 tokens, padded_dim].
+"""One head's block of the cache: the keys of 32 tokens, and then their values. Both are strips.
 
-In INT8, each token's key and value has a scale. The keys' scales and then the values' end the block, as floats.
+As FLOAT32 they are [padded_dim, 32] and [32, padded_dim]. As integers, neighbours along the first dimension are paired,
+and each token's key and value has a unit. The keys' units and then the values' end the block, as floats.
 """
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.extending import register_jitable
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, kernel
-from tokenport_server.kernels.cpu.strips import FLOAT16, FLOAT32, PANEL, Strip, prefetch
+from tokenport_server.kernels.cpu.strips import BYTE_PAIRS, FLOAT32, PANEL, Strip
 from tokenport_server.kernels.cpu.vectors import (
+    I8,
+    I16,
     address_of,
+    at,
     floats,
     instruction,
+    ints,
     load,
-    load_bytes,
     longs,
     splat,
-    store,
-    store_byte,
-    store_half,
+    store_levels,
+    unit_of,
 )
 
-INT8 = -1  # beside the formats of strips, which it is widened to
-_SCALES_BYTES = 2 * BLOCK_SIZE * 4
-_LARGEST_HALF = np.float32(65504)
+# Products of levels are summed in 32 bits. A score is at most the product of two norms. A sum of weighted values over
+# 256 tokens is at most the weights' norm, times 16, times a value's largest level.
+LEVELS_NORM, _LARGEST_VALUE = 32700, 4095
+UNITS_BYTES = 2 * BLOCK_SIZE * 4
+
+
+@register_jitable
+def _number_bytes(cache_format: int) -> int:
+    return 4 if cache_format == FLOAT32 else 1 if cache_format == BYTE_PAIRS else 2
 
 
 def block_bytes(cache_format: int, padded_dim: int) -> int:
-    numbers = 2 * BLOCK_SIZE * padded_dim
-    return numbers + _SCALES_BYTES if cache_format == INT8 else numbers * (2 if cache_format == FLOAT16 else 4)
+    return 2 * BLOCK_SIZE * padded_dim * _number_bytes(cache_format) + (0 if cache_format == FLOAT32 else UNITS_BYTES)
 
 
 _block_bytes = kernel(block_bytes)
@@ -44,74 +53,89 @@ def block_at(step: Record, op: Record, head: int, block: int) -> int:
 
 @kernel
 def values_offset(step: Record, op: Record) -> int:
-    return BLOCK_SIZE * op.padded_dim * (1 if step.cache_format == INT8 else 2 if step.cache_format == FLOAT16 else 4)
+    return BLOCK_SIZE * op.padded_dim * _number_bytes(step.cache_format)
 
 
 @kernel
-def write_token(step: Record, op: Record, head: int, slot: int, key: Pointer, value: Pointer) -> None:
-    number, offset = divmod(slot, BLOCK_SIZE)
-    block = block_at(step, op, head, number)
-    for half in range(2):
-        x = value if half else key
-        first, stride = ((BLOCK_SIZE + offset) * op.padded_dim, 1) if half else (offset, BLOCK_SIZE)
-        if step.cache_format == INT8:
-            _scales(op, block)[half * BLOCK_SIZE + offset] = _round(x, op.head_dim, block + first, stride)
-            continue
+def units_of(step: Record, op: Record, block: int) -> Pointer:
+    return floats(block + 2 * values_offset(step, op))
+
+
+@kernel
+def key_strip(step: Record, op: Record, block: int, following: int) -> Strip:
+    depth, width = _paired(step, op.head_dim)
+    return Strip(block, step.cache_format, depth, BLOCK_SIZE * width, PANEL * width, following)
+
+
+@kernel
+def value_strip(step: Record, op: Record, block: int, following: int, tokens: int, d: int) -> Strip:
+    """The first tokens' dimensions from `d` on. Both addresses are those of blocks."""
+    depth, width = _paired(step, tokens)
+    values = block + values_offset(step, op) + d * width
+    fetch = following + values_offset(step, op) + d * BLOCK_SIZE * _number_bytes(step.cache_format)
+    return Strip(values, step.cache_format, depth, op.padded_dim * width, PANEL * width, fetch)
+
+
+@kernel
+def _paired(step: Record, numbers: int) -> tuple[int, int]:
+    """The depth of a strip of so many numbers, and the bytes of one of its elements."""
+    return (numbers, 4) if step.cache_format == FLOAT32 else ((numbers + 1) >> 1, 2 * _number_bytes(step.cache_format))
+
+
+@kernel
+def write_query(step: Record, op: Record, x: Pointer, scale: float, query: Pointer, spare: Pointer) -> None:
+    """For a cache of integers, a query is its levels too, and its last float is their unit."""
+    if step.cache_format == FLOAT32:
         for d in range(op.head_dim):
-            if step.cache_format == FLOAT32:
-                floats(block)[first + d * stride] = x[d]
-            else:
-                store_half(block + 2 * (first + d * stride), min(max(x[d], -_LARGEST_HALF), _LARGEST_HALF))
+            query[d] = x[d] * scale
+        return
+    query[op.head_dim - 1] = scale * _round(x, op.head_dim, LEVELS_NORM, spare)
+    for pair in range((op.head_dim + 1) >> 1):
+        ints(address_of(query))[pair] = ints(address_of(spare))[pair]
 
 
 @kernel
-def key_strip(step: Record, op: Record, block: int, following: int, wide: Pointer) -> Strip:
-    """`wide` has room for a block's keys as floats."""
-    if step.cache_format != INT8:
-        width = 4 if step.cache_format == FLOAT32 else 2
-        return Strip(block, step.cache_format, op.head_dim, BLOCK_SIZE * width, PANEL * width, following)
-    scales = _scales(op, block)
-    for row in range(0, op.head_dim * BLOCK_SIZE, BLOCK_SIZE):
-        _prefetch(following + row)
-        for token in range(0, BLOCK_SIZE, LANES):
-            store(wide + (row + token), load_bytes(block + row + token) * load(scales + token))
-    return Strip(address_of(wide), FLOAT32, op.head_dim, BLOCK_SIZE * 4, PANEL * 4, address_of(wide))
+def write_token(step: Record, op: Record, head: int, slot: int, key: Pointer, value: Pointer, spare: Pointer) -> None:
+    number, offset = divmod(slot, BLOCK_SIZE)
+    block, dim, narrow = block_at(step, op, head, number), op.head_dim, step.cache_format == BYTE_PAIRS
+    if step.cache_format == FLOAT32:
+        for d in range(dim):
+            floats(block)[d * BLOCK_SIZE + offset] = key[d]
+            floats(block)[(BLOCK_SIZE + offset) * op.padded_dim + d] = value[d]
+        return
+    units, levels = units_of(step, op, block), address_of(spare)
+    units[offset] = _round(key, dim, 127 if narrow else LEVELS_NORM, spare)
+    for pair in range((dim + 1) >> 1):
+        if narrow:
+            _copy_level(levels, 2 * pair, block, 2 * (pair * BLOCK_SIZE + offset), True)
+            _copy_level(levels, 2 * pair + 1, block, 2 * (pair * BLOCK_SIZE + offset) + 1, True)
+        else:
+            ints(block)[pair * BLOCK_SIZE + offset] = ints(levels)[pair]
+    units[BLOCK_SIZE + offset] = _round(value, dim, 127 if narrow else _LARGEST_VALUE, spare)
+    first = (BLOCK_SIZE + offset - offset % 2) * op.padded_dim + offset % 2
+    for d in range(dim):
+        _copy_level(levels, d, block, first + 2 * d, narrow)
 
 
 @kernel
-def value_strip(step: Record, op: Record, block: int, following: int, depth: int, d: int, wide: Pointer) -> Strip:
-    """The first `depth` tokens' dimensions from `d` on. Both addresses are those of blocks."""
-    values, fetch = block + values_offset(step, op), following + values_offset(step, op)
-    if step.cache_format != INT8:
-        width = 4 if step.cache_format == FLOAT32 else 2
-        fetch += d * BLOCK_SIZE * width
-        return Strip(values + d * width, step.cache_format, depth, op.padded_dim * width, PANEL * width, fetch)
-    scales = _scales(op, block) + BLOCK_SIZE
-    for token in range(depth):
-        _prefetch(fetch + (d + token) * BLOCK_SIZE)
-        for i in range(0, BLOCK_SIZE, LANES):
-            widened = load_bytes(values + token * op.padded_dim + d + i) * splat(scales[token])
-            store(wide + (token * BLOCK_SIZE + i), widened)
-    return Strip(address_of(wide), FLOAT32, depth, BLOCK_SIZE * 4, PANEL * 4, address_of(wide))
+def _round(x: Pointer, size: int, largest_level: int, spare: Pointer) -> np.float32:
+    """Leaves 16-bit levels in `spare`, and zeros after them. Returns their unit, which is NaN if a number is."""
+    if size % LANES:
+        for d in range(size + LANES - size % LANES):
+            spare[d] = x[d] if d < size else 0
+        x, size = spare, size + LANES - size % LANES
+    unit = unit_of(x, size, largest_level, LEVELS_NORM)
+    for d in range(0, size, LANES):
+        store_levels(address_of(spare) + 2 * d, load(x + d) * splat(np.float32(1) / unit))
+    return unit
 
 
-@kernel
-def _scales(op: Record, block: int) -> Pointer:
-    return floats(block + 2 * BLOCK_SIZE * op.padded_dim)
-
-
-@kernel
-def _round(x: Pointer, size: int, target: int, stride: int) -> np.float32:
-    """Returns the scale, which is NaN if any number is not finite."""
-    top = spoiled = np.float32(0)
-    for d in range(size):
-        top, spoiled = max(top, abs(x[d])), spoiled + (x[d] - x[d])
-    scale = top / np.float32(127) + spoiled
-    for d in range(size):
-        store_byte(target + d * stride, np.rint(x[d] / scale) if scale > 1e-30 else np.float32(0))
-    return scale
-
-
-@instruction(types.void, types.int64)
-def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    prefetch(builder, address)
+@instruction(types.void, *4 * [types.int64], types.boolean)
+def _copy_level(builder: ir.IRBuilder, *operands: ir.Value) -> None:
+    levels, index, target, place, narrow = operands
+    level = builder.load(builder.gep(at(builder, levels, I16), [index]))
+    with builder.if_else(narrow) as (byte, short):
+        with byte:
+            builder.store(builder.trunc(level, I8), builder.gep(at(builder, target, I8), [place]))
+        with short:
+            builder.store(level, builder.gep(at(builder, target, I16), [place]))

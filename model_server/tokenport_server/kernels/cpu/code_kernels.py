@@ -7,6 +7,7 @@ products are summed exactly, as integers, and its scale and the span's unit are 
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +17,7 @@ from numba.core import cgutils
 from tokenport_server.kernels.cpu import byte_products
 from tokenport_server.kernels.cpu.codes import SPAN, Codes, pieces
 from tokenport_server.kernels.cpu.compiler import LANES, REGISTERS, Pointer, compile_apart
-from tokenport_server.kernels.cpu.layout import FETCH_DISTANCE, MULTIPLY, ROUND_ROW
+from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW
 from tokenport_server.kernels.cpu.strips import STRIP, plain_loop, prefetch, stride_from
 from tokenport_server.kernels.cpu.vectors import (
     F32,
@@ -38,6 +39,7 @@ from tokenport_server.kernels.cpu.vectors import (
 
 _COLUMNS = REGISTERS // 16  # vectors of columns whose codes for one span fill half of the registers
 _SUMS = REGISTERS // 4  # integer sums in flight, which hide the products' latency
+_FETCH_DISTANCES = (4096, 512)  # each line is asked for twice, so far ahead: asking once reads 5 to 15% slower
 _OCTETS, _REALS = ir.VectorType(I8, LANES), ir.VectorType(F32, SPAN)
 _LEAST_TOP = 27 << 23  # the bits of 2^-100, which stands in for the largest of a span of zeros
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
@@ -161,9 +163,9 @@ def _emit_strip(layout: Codes, builder: ir.IRBuilder, *operands: ir.Value) -> No
         block = offset(strip, index, I64(size))
         steps = _unpack_steps(layout, builder, block) if layout.step_bits else None
         with plain_loop(builder, I64(spans)) as span:
-            ahead = offset(builder.add(block, I64(FETCH_DISTANCE)), span, I64(size // spans))
-            for line in range(0, size // spans, 64):
-                prefetch(builder, builder.add(ahead, I64(line)))
+            share = offset(block, span, I64(size // spans))
+            for line, distance in product(range(0, size // spans, 64), _FETCH_DISTANCES):
+                prefetch(builder, builder.add(share, I64(line + distance)))
             entries = offset(levels, offset(span, index, I64(spans)), builder.mul(pass_bytes, I64(layout.passes)))
             planes = offset(builder.add(block, I64(layout.start_of("codes"))), span, I64(4 * STRIP * layout.bits))
             with plain_loop(builder, I64(STRIP // LANES // _COLUMNS)) as sweep:

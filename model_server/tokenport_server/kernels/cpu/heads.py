@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tokenport_server.kernels.cpu.cache import write_token
-from tokenport_server.kernels.cpu.compiler import Pointer, Record, kernel
+from tokenport_server.kernels.cpu.cache import write_query, write_token
+from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, kernel
 from tokenport_server.kernels.cpu.program import operation, row_of
 from tokenport_server.kernels.cpu.records import ANGLES, ATTENTION
 from tokenport_server.kernels.cpu.team import phase
-from tokenport_server.kernels.cpu.vectors import floats, ints, sum_squares
+from tokenport_server.kernels.cpu.vectors import floats, ints, load, store, sum_squares
 
 
 @operation(ANGLES, by_row=True)
@@ -33,7 +33,7 @@ def mean_head_squares(member: Record, step: Record, op: Record, row: int) -> Non
 @operation(ATTENTION)
 def place_heads(member: Record, step: Record, op: Record, _row: int) -> None:
     """An item is one row's key and value for one head, and their group of queries."""
-    dim, heads = op.head_dim, op.kv_heads * op.group
+    dim, heads, spare = op.head_dim, op.kv_heads * op.group, floats(step.scratch + member.index * step.scratch_bytes)
     for item in phase(member, op.kv_heads * step.rows):
         head, row = divmod(item, step.rows)
         source, scale = row_of(step, op.source, row), op.scale
@@ -47,10 +47,9 @@ def place_heads(member: Record, step: Record, op: Record, _row: int) -> None:
             _prepare(step, op, kind, number, row, x)
             if kind == 0:
                 query = row_of(step, op.queries, 0) + (item * op.group + index) * dim
-                for d in range(dim):
-                    query[d] = x[d] * scale
+                write_query(step, op, x, scale, query, spare)
         if not op.borrows:
-            write_token(step, op, head, ints(step.window_slots if op.window else step.slots)[row], key, value)
+            write_token(step, op, head, ints(step.window_slots if op.window else step.slots)[row], key, value, spare)
 
 
 @kernel
@@ -67,7 +66,11 @@ def _prepare(step: Record, op: Record, kind: int, head: int, row: int, x: Pointe
             x[d] = x[d] * scale * weight[d] if weighted else x[d] * scale
     for d in range(dim if clip else 0):
         x[d] = clip if x[d] > clip else -clip if x[d] < -clip else x[d]
-    angles = row_of(step, op.angles, row)
-    for d in range(turns):
+    angles, whole = row_of(step, op.angles, row), turns // LANES * LANES
+    for d in range(0, whole, LANES):
+        low, high, cosines, sines = load(x + d), load(x + turns + d), load(angles + d), load(angles + turns + d)
+        store(x + d, low * cosines - high * sines)
+        store(x + turns + d, high * cosines + low * sines)
+    for d in range(whole, turns):
         a, b = x[d], x[turns + d]
         x[d], x[turns + d] = a * angles[d] - b * angles[turns + d], b * angles[d] + a * angles[turns + d]

@@ -16,7 +16,6 @@ _int = types.int64
 ROUND_ROW = (pointer, _int, _int, _int, _int)
 # (strip, inputs, levels, rows, out, following): out[rows, STRIP] = levels @ strip. The `following` strip is read next.
 MULTIPLY = (_int, _int, _int, _int, pointer, _int)
-FETCH_DISTANCE = 6 << 10  # how far ahead a kernel fetches weights that it passes over once
 
 
 class Layout(Protocol):

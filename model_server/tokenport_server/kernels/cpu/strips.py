@@ -1,4 +1,4 @@
-"""The micro-kernel for floats: some rows of floats times a strip of 32 columns, summed in registers.
+"""The micro-kernel for floats and for pairs of integers: some rows times a strip of 32 columns, summed in registers.
 
 Weights, keys and values are all kept as strips. A strip is read in panels of two vectors.
 """
@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from tokenport_server.kernels.cpu.byte_products import add_pair_products
 from tokenport_server.kernels.cpu.compiler import LANES, REGISTERS, Pointer, kernel
 from tokenport_server.kernels.cpu.vectors import (
     FLOATS,
@@ -19,6 +20,7 @@ from tokenport_server.kernels.cpu.vectors import (
     I8,
     I32,
     I64,
+    PAIRS,
     WORDS,
     advance,
     at,
@@ -40,7 +42,10 @@ TILE_ROWS = REGISTERS * 3 // 8  # two sums for each row, and a quarter of the re
 _FEW_ROWS = 4
 
 # How a strip's numbers are stored. In BFLOAT16 a word holds two columns, LANES apart: a shift or a mask widens them.
-BFLOAT16, FLOAT16, FLOAT32 = range(3)
+# An element of the last two is a pair of integers, neighbours along the depth. In the place of each float, their rows
+# hold a pair of 16-bit integers, and their sums are 32-bit integers.
+BFLOAT16, FLOAT16, FLOAT32, SHORT_PAIRS, BYTE_PAIRS = _FORMATS = range(5)
+_ELEMENT_BYTES = (2, 2, 4, 4, 2)
 
 
 class Strip(NamedTuple):
@@ -94,9 +99,22 @@ def load_panel(builder: ir.IRBuilder, address: ir.Value, number_format: int) -> 
         words = builder.load(at(builder, address, WORDS), align=4)
         low, high = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
+    if number_format == BYTE_PAIRS:
+        first = at(builder, address, ir.VectorType(I8, 2 * LANES))
+        pairs = (builder.sext(builder.load(builder.gep(first, [I64(i)]), align=2), PAIRS) for i in range(2))
+        return [builder.bitcast(each, FLOATS) for each in pairs]
     first = at(builder, address, HALVES if number_format == FLOAT16 else FLOATS)
     vectors = [builder.load(builder.gep(first, [I64(i)]), align=2) for i in range(2)]
     return [builder.fpext(half, FLOATS) for half in vectors] if number_format == FLOAT16 else vectors
+
+
+def _multiply_add(
+    builder: ir.IRBuilder, number_format: int, left: ir.Value, right: ir.Value, sums: ir.Value
+) -> ir.Value:
+    if number_format not in (SHORT_PAIRS, BYTE_PAIRS):
+        return fma(builder, left, right, sums)
+    words = (builder.bitcast(each, WORDS) for each in (sums, left, right))
+    return builder.bitcast(add_pair_products(builder, *words), FLOATS)
 
 
 def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_format: int, rows: int) -> None:
@@ -121,7 +139,8 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
                 builder.store(load(builder, target), running)
         with plain_loop(builder, strip.depth) as k:
             ahead, move = builder.load(cursor), step
-            prefetch(builder, ahead)
+            for line in range(0, panels * PANEL * _ELEMENT_BYTES[number_format], 64):
+                prefetch(builder, builder.add(ahead, I64(line)))
             if rows <= _FEW_ROWS:
                 goes_on = builder.icmp_signed("<", ahead, offset(fetch, I64(3), quarter))
                 move = builder.select(goes_on, quarter, offset(step, I64(-3), quarter))
@@ -135,7 +154,8 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], number_for
             for (row, column), running in zip(cells, sums, strict=True):
                 if column == 0:
                     factor = repeat(builder, builder.load(advance(builder, x, offset(k, I64(row), x_stride))))
-                builder.store(fma(builder, factor, weights[column], builder.load(running)), running)
+                total = _multiply_add(builder, number_format, factor, weights[column], builder.load(running))
+                builder.store(total, running)
         for target, running in zip(targets, sums, strict=True):
             store(builder, target, builder.load(running))
 
@@ -148,14 +168,14 @@ def _tile(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
     def of_format(number_format: int) -> None:
         emit_cases(builder, rows, range(1, TILE_ROWS + 1), partial(_emit_tile, builder, operands, number_format))
 
-    emit_cases(builder, builder.extract_value(operands[2], Strip._fields.index("format")), range(3), of_format)
+    emit_cases(builder, builder.extract_value(operands[2], Strip._fields.index("format")), _FORMATS, of_format)
 
 
 @linked(pointer, _int, _int, strip_type, pointer, _int, types.boolean)
 def multiply(x: Pointer, x_stride: int, rows: int, strip: Strip, out: Pointer, out_stride: int, add: bool) -> None:
     """out[rows, 32] = x[rows, depth] @ strip, or += with `add`. Each output is summed along the depth in order."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    fetch_step = (STRIP * (4 if strip.format == FLOAT32 else 2) + tiles - 1) // tiles
+    fetch_step = (STRIP * _ELEMENT_BYTES[strip.format] + tiles - 1) // tiles
     quarter = fetch_step * strip.depth // 4 if rows <= _FEW_ROWS else 0
     row = 0
     for tile in range(tiles):
@@ -174,6 +194,11 @@ def multiply(x: Pointer, x_stride: int, rows: int, strip: Strip, out: Pointer, o
             quarter,
         )
         row += count
+
+
+@instruction(types.void, pointer)
+def fetch_line(builder: ir.IRBuilder, source: ir.Value) -> None:
+    prefetch(builder, builder.ptrtoint(source, I64))
 
 
 @kernel

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import from_dtype, types
 from numba.core import cgutils
@@ -15,7 +16,8 @@ from tokenport_server.kernels.cpu.compiler import LANES, Kernel, Pointer, compil
 Vector = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32))
+FLOATS, HALVES, WORDS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32, I16))
+PAIRS = ir.VectorType(I16, 2 * LANES)  # two for each word
 
 
 class _VectorType(types.Type):
@@ -135,16 +137,10 @@ def load(builder: ir.IRBuilder, source: ir.Value) -> ir.Value:
     return builder.load(builder.bitcast(source, FLOATS.as_pointer()), align=4)
 
 
-@instruction(vector, types.int64)
-def load_bytes(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    """Signed ones, as floats."""
-    return builder.sitofp(builder.load(at(builder, address, ir.VectorType(I8, LANES)), align=1), FLOATS)
-
-
-@instruction(types.void, types.int64, types.float32)
-def store_byte(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    """Of a whole number from -127 to 127."""
-    builder.store(builder.fptosi(value, I8), at(builder, address, I8))
+@instruction(vector, pointer)
+def load_integers(builder: ir.IRBuilder, source: ir.Value) -> ir.Value:
+    """Signed ones of 32 bits, as floats."""
+    return builder.sitofp(builder.load(builder.bitcast(source, WORDS.as_pointer()), align=4), FLOATS)
 
 
 @instruction(types.void, pointer, vector)
@@ -152,9 +148,11 @@ def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
-@instruction(types.void, types.int64, types.float32)
-def store_half(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    builder.store(builder.fptrunc(value, ir.HalfType()), at(builder, address, ir.HalfType()))
+@instruction(types.void, types.int64, vector)
+def store_levels(builder: ir.IRBuilder, address: ir.Value, values: ir.Value) -> None:
+    """As 16-bit integers. The addition leaves the nearest one in the float's lowest bits."""
+    rounded = builder.bitcast(builder.fadd(values, FLOATS([1.5 * 2**23] * LANES)), WORDS)
+    builder.store(builder.trunc(rounded, SHORTS), at(builder, address, SHORTS), align=2)
 
 
 @instruction(vector, types.float32)
@@ -193,11 +191,24 @@ def unless_below(builder: ir.IRBuilder, value: ir.Value, key: ir.Value, bound: i
     return builder.select(builder.fcmp_ordered("<", key, bound), FLOATS(None), value)
 
 
+@instruction(vector, vector, types.int64, types.int64)
+def masked(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, end: ir.Value) -> ir.Value:
+    """`value`, with -inf outside the lanes from `first` up to `end`."""
+    lanes, (low, high) = WORDS(list(range(LANES))), (repeat(builder, builder.trunc(each, I32)) for each in (first, end))
+    inside = builder.and_(builder.icmp_signed(">=", lanes, low), builder.icmp_signed("<", lanes, high))
+    return builder.select(inside, value, FLOATS([-np.inf] * LANES))
+
+
+@instruction(types.float32, vector)
+def first_lane(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.extract_element(value, I32(0))
+
+
 def _fold(builder: ir.IRBuilder, value: ir.Value, join: Callable[..., ir.Value]) -> ir.Value:
     for level in range(1, LANES.bit_length()):
         partners = WORDS([lane ^ (LANES >> level) for lane in range(LANES)])
         value = join(builder, value, builder.shuffle_vector(value, value, partners))
-    return builder.extract_element(value, I32(0))
+    return first_lane(builder, value)
 
 
 @instruction(types.float32, vector)
@@ -247,3 +258,14 @@ def sum_squares(x: Pointer, size: int) -> float:
     for i in range(whole, size):
         result += x[i] * x[i]
     return result
+
+
+@kernel
+def unit_of(x: Pointer, size: int, largest_level: int, levels_norm: int) -> float:
+    """The least unit that keeps the levels of some whole vectors within both bounds. It is NaN if a number is."""
+    tops, squares = splat(1e-12), splat(0.0)
+    for i in range(0, size, LANES):
+        value = load(x + i)
+        tops, squares = maximum(maximum(value, splat(0.0) - value), tops), fma(value, value, squares)
+    norm = np.sqrt(total(squares))  # the last operand of `maximum`, so that it carries a NaN
+    return largest(maximum(tops * splat(1 / largest_level), splat(norm) * splat(1 / levels_norm)))

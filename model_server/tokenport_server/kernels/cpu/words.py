@@ -18,15 +18,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenport_server.kernels.cpu.compiler import LANES, PAIR_PRODUCT, REGISTERS, Pointer, compile_apart, entry
-from tokenport_server.kernels.cpu.layout import FETCH_DISTANCE, MULTIPLY, ROUND_ROW, as_bits, in_strips
+from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW, as_bits, in_strips
 from tokenport_server.kernels.cpu.strips import PANEL, PANELS, STRIP, emit_cases, plain_loop, prefetch, stride_from
 from tokenport_server.kernels.cpu.vectors import (
     F32,
     FLOATS,
     HALVES,
-    I16,
     I32,
     I64,
+    PAIRS,
+    SHORTS,
     WORDS,
     advance,
     at,
@@ -35,14 +36,14 @@ from tokenport_server.kernels.cpu.vectors import (
     fma,
     instruction,
     ints,
-    largest,
     load,
-    maximum,
     pointer,
     repeat,
     splat,
     store,
+    store_levels,
     total,
+    unit_of,
     vector,
 )
 
@@ -51,9 +52,9 @@ _LARGEST_LEVEL = 32767
 # A group's sum is at most the product of two norms, so with these it fits 32 bits.
 _LEVELS_NORM, _CODES_NORM = 65400, 32700
 _TILE_ROWS = REGISTERS // 4
-_PAIRS, _SHORTS = ir.VectorType(I16, 2 * LANES), ir.VectorType(I16, LANES)
 _SCALE_BYTES = 4 * STRIP
 _QUAD_BYTES = 8 * PANEL  # of a panel, for four inputs
+_FETCH_DISTANCE = 6 << 10  # how far ahead it fetches weights that it passes over once
 _int = types.int64
 
 
@@ -95,16 +96,9 @@ def _row_bytes(inputs: int) -> int:
     return (2 * inputs + 4 * inputs // GROUP + 127) // 128 * 128 + 64
 
 
-@instruction(types.void, _int, vector)
-def _store_levels(builder: ir.IRBuilder, address: ir.Value, values: ir.Value) -> None:
-    """The addition leaves the nearest integer in the float's lowest bits."""
-    rounded = builder.bitcast(builder.fadd(values, FLOATS([1.5 * 2**23] * LANES)), WORDS)
-    builder.store(builder.trunc(rounded, _SHORTS), at(builder, address, _SHORTS), align=2)
-
-
 @instruction(vector, _int, types.boolean)
 def _widen(builder: ir.IRBuilder, address: ir.Value, float16: ir.Value) -> ir.Value:
-    bits = builder.load(at(builder, address, _SHORTS), align=2)
+    bits = builder.load(at(builder, address, SHORTS), align=2)
     brain = builder.bitcast(builder.shl(builder.zext(bits, WORDS), WORDS([16] * LANES)), FLOATS)
     return builder.select(float16, builder.fpext(builder.bitcast(bits, HALVES), FLOATS), brain)
 
@@ -129,7 +123,7 @@ def _pack(weight: Any, float16: bool, sources: Any, strips: int, codes: Any) -> 
                 if sources[index, column] >= 0:
                     row, steps = start + 2 * inputs * sources[index, column], np.float32(1) / floats(strip)[column]
                     for i in range(0, GROUP, LANES):
-                        _store_levels(spare + 2 * i, _widen(row + 2 * (first + i), float16) * splat(steps))
+                        store_levels(spare + 2 * i, _widen(row + 2 * (first + i), float16) * splat(steps))
                     pairs = ints(strip + _SCALE_BYTES + 2 * PANEL * (column // PANEL * inputs + first))
                     for i in range(GROUP // 2):
                         pairs[i * PANEL + column % PANEL] = ints(spare)[i]
@@ -139,15 +133,10 @@ def _round_row(x: Pointer, inputs: int, levels: int, row: int, rows: int) -> Non
     """Each group has a unit of its own, so an outlier costs the other groups nothing."""
     levels += row * _row_bytes(inputs)
     for group in range(inputs // GROUP):
-        tops, squares = splat(1e-15), splat(0.0)
-        for i in range(GROUP // LANES):
-            value = load(x + (group * GROUP + i * LANES))
-            tops, squares = maximum(maximum(value, splat(0.0) - value), tops), fma(value, value, squares)
-        norm = np.sqrt(total(squares))  # the last operand of `maximum`, so that it carries a NaN into the unit
-        unit = largest(maximum(tops * splat(1 / _LARGEST_LEVEL), splat(norm) * splat(1 / _LEVELS_NORM)))
+        unit = unit_of(x + group * GROUP, GROUP, _LARGEST_LEVEL, _LEVELS_NORM)
         for i in range(GROUP // LANES):
             first = group * GROUP + i * LANES
-            _store_levels(levels + 2 * first, load(x + first) * splat(np.float32(1) / unit))
+            store_levels(levels + 2 * first, load(x + first) * splat(np.float32(1) / unit))
         floats(levels + 2 * inputs)[group] = unit
 
 
@@ -162,13 +151,13 @@ def _emit_tile(builder: ir.IRBuilder, operands: tuple[ir.Value, ...], rows: int)
             done = offset(quad, group, I64(GROUP // 4))
             for line in range(lines):
                 prefetch(builder, offset(fetch, offset(I64(line), done, I64(lines)), fetch_step))
-            source = at(builder, offset(panel, done, I64(_QUAD_BYTES)), _PAIRS)
+            source = at(builder, offset(panel, done, I64(_QUAD_BYTES)), PAIRS)
             for pair in range(2):
                 codes = [builder.load(builder.gep(source, [I64(2 * pair + column)]), align=2) for column in range(2)]
                 first = offset(builder.add(levels, I64(4 * pair)), done, I64(8))
                 for row, column in cells:
                     word = repeat(builder, builder.load(at(builder, offset(first, I64(row), stride), I32)))
-                    products = call(builder, str(PAIR_PRODUCT), WORDS, codes[column], builder.bitcast(word, _PAIRS))
+                    products = call(builder, str(PAIR_PRODUCT), WORDS, codes[column], builder.bitcast(word, PAIRS))
                     builder.store(builder.add(builder.load(sums[row, column]), products), sums[row, column])
         units = offset(offset(levels, groups, I64(2 * GROUP)), group, I64(4))
         for row, column in cells:
@@ -192,7 +181,7 @@ def _multiply(strip: int, inputs: int, levels: int, rows: int, out: Pointer, fol
     for index in range(PANELS):
         panel, scales, row = strip + _SCALE_BYTES + index * size, floats(strip) + index * PANEL, 0
         # Several tiles pass over the same panel, so they share the fetching of the next one.
-        ahead = panel + FETCH_DISTANCE if tiles == 1 else panel + size if index + 1 < PANELS else following
+        ahead = panel + _FETCH_DISTANCE if tiles == 1 else panel + size if index + 1 < PANELS else following
         for tile in range(tiles):
             count = (rows - row) // (tiles - tile)
             target, fetch = out + (row * STRIP + index * PANEL), ahead + size * tile // tiles
