@@ -9,9 +9,9 @@ from tokenport_server.text.formats.hints import NAMED as FORMATS
 from tokenport_server.text.grammar import OutputFormat, build_grammar
 from tokenport_server.text.recursion import endless_rule
 from tokenport_server.text.tools.offer import ToolText, read_offer
-from tokenport_server.text.trial import Trials
+from tokenport_server.text.trial import Trials, trial_processes
 
-TRIALS = Trials(AS_TOKENS.tokens, len(PIECES))
+TRIALS = Trials(AS_TOKENS.tokens, len(PIECES), trial_processes())
 
 
 def schema(value, strict=False):

@@ -1,15 +1,16 @@
 """Which grammars get a trial, and in which order."""
 
 import asyncio
-import json
-import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from tests.text.matching import AS_TOKENS, PIECES
+from tokenport_server.errors import RequestError
+from tokenport_server.text import children as text_children
 from tokenport_server.text.grammar import OutputFormat, build_grammar
-from tokenport_server.text.trial import Trials
+from tokenport_server.text.trial import Trials, trial_processes
 
 pytestmark = pytest.mark.anyio
 
@@ -23,22 +24,21 @@ def anyio_backend():
 def children(monkeypatch):
     """Each real trial's process. None is given its grammar until `Held.go` is set."""
 
-    class Held(subprocess.Popen):
-        go, started = threading.Event(), []
+    held, exchange = SimpleNamespace(go=threading.Event(), started=[], grammars=[]), text_children._exchange
 
-        def communicate(self, job=None, timeout=None):
-            self.grammar = json.loads(job)["grammar"] if job else ""
-            self.started.append(self)
-            self.go.wait(30)
-            return super().communicate(job, timeout)
+    def late(child, question):
+        held.started.append(child)
+        held.grammars.append(question[0])
+        held.go.wait(30)
+        return exchange(child, question)
 
-    monkeypatch.setattr(subprocess, "Popen", Held)
-    yield Held
-    Held.go.set()
+    monkeypatch.setattr(text_children, "_exchange", late)
+    yield held
+    held.go.set()
 
 
 async def burst(children, count):
-    trials = Trials(AS_TOKENS.tokens, len(PIECES))
+    trials = Trials(AS_TOKENS.tokens, len(PIECES), trial_processes())
 
     def check(word):
         grammar = build_grammar(AS_TOKENS, OutputFormat("choices", (word,)))
@@ -76,4 +76,27 @@ async def test_a_new_grammar_does_not_wait_for_a_whole_burst(children):
     children.go.set()
     await other
     await leave(checks)
-    assert any("another" in child.grammar for child in children.started[: 4 + 8])
+    assert any("another" in grammar for grammar in children.grammars[: 4 + 8])
+
+
+async def test_a_process_serves_until_it_dies_or_its_model_goes(children):
+    children.go.set()
+    trials = Trials(AS_TOKENS.tokens, len(PIECES), trial_processes())
+
+    def check(kind, text):
+        return trials.check(build_grammar(AS_TOKENS, OutputFormat(kind, (text,))), "output_format")
+
+    def child_of(word):
+        return next(child for child, text in zip(children.started, children.grammars, strict=True) if word in text)
+
+    await check("choices", "first")
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        await check("regex", "(")
+    await check("choices", "third")
+    child = child_of("first")
+    assert child_of("third") is child
+    child.kill()
+    child.wait()
+    await check("choices", "fourth")
+    trials = None
+    assert await asyncio.to_thread(child_of("fourth").wait, 30) is not None

@@ -12,6 +12,7 @@ from tokenport_server.errors import Reason, RequestError
 from tokenport_server.images.layouts import Layout
 from tokenport_server.options import EngineInfo
 from tokenport_server.text.answer import Answer, AnswerEvent, Delta
+from tokenport_server.text.children import Children
 from tokenport_server.text.formats.shape import Shape
 from tokenport_server.text.images import ImageWriter
 from tokenport_server.text.infill import Infill
@@ -22,7 +23,7 @@ from tokenport_server.text.schema_check import SchemaCheck, Validators
 from tokenport_server.text.settings import with_defaults
 from tokenport_server.text.template import ChatTemplate
 from tokenport_server.text.tokenizer import Tokenizer
-from tokenport_server.text.trial import Trials
+from tokenport_server.text.trial import Trials, trial_processes
 
 # In one text: tokenizing takes about a hundred times its size in memory.
 MOST_CHARACTERS = 2_000_000
@@ -89,6 +90,7 @@ class ServedModel:
     adapter: str = ""  # the digest of its LoRA, where it shares its backend with a parent
     layout: Layout | None = None  # of images, if it takes them
     created: int = field(default_factory=lambda: int(time.time()))
+    trial_children: Children = field(default_factory=trial_processes)  # a field, so that its LoRAs share them
 
     @cached_property
     def _infill(self) -> Infill | None:
@@ -96,7 +98,7 @@ class ServedModel:
 
     @cached_property
     def _trials(self) -> Trials:
-        return Trials(self.template.markers.tokens, self.tokenizer.size)
+        return Trials(self.template.markers.tokens, self.tokenizer.size, self.trial_children)
 
     @cached_property
     def _validators(self) -> Validators:

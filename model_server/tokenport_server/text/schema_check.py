@@ -7,19 +7,15 @@ lane of its own, so that it holds up only others like it.
 
 import asyncio
 import json
-import subprocess
-import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 
 from tokenport_server.errors import Reason, RequestError
 from tokenport_server.text import schemas
 from tokenport_server.text.answer import Delta
+from tokenport_server.text.children import Children
 from tokenport_server.text.request import Chat, Request
 
 # Of processor time, so that a busy machine fails nothing that an idle one passes.
@@ -123,46 +119,9 @@ class _Lane:
     def __init__(self, seconds: float, width: int) -> None:
         self._seconds = seconds
         self._threads = ThreadPoolExecutor(width, "schema-check")
-        self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
-        weakref.finalize(self, _end_all, self._idle)
+        self._children = Children("tokenport_server.text.schema_check_process", most_idle=width)
 
     async def ask(self, schema: str, text: str) -> dict[str, str] | None:
         """None if the time ran out. A question whose caller leaves before its turn is dropped."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, schema, text)
-
-    def _ask(self, schema: str, text: str) -> dict[str, str] | None:
-        child = self._child()
-        assert child.stdin
-        assert child.stdout
-        with suppress(BrokenPipeError):
-            child.stdin.write(json.dumps([schema, text, self._seconds]).encode() + b"\n")
-            child.stdin.flush()
-        if not (line := child.stdout.readline()):
-            _end(child)
-            return None
-        self._idle.put(child)
-        verdict: dict[str, str] = json.loads(line)
-        return verdict
-
-    def _child(self) -> subprocess.Popen[bytes]:
-        with suppress(Empty):
-            while (child := self._idle.get_nowait()).poll() is not None:
-                _end(child)
-            return child
-        command = [sys.executable, "-P", "-m", "tokenport_server.text.schema_check_process"]
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        assert child.stdout
-        if not child.stdout.readline():
-            _end(child)
-            raise RuntimeError("The process that checks answers against their schemas did not start.")
-        return child
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    child.kill()
-    child.communicate()
-
-
-def _end_all(children: SimpleQueue[subprocess.Popen[bytes]]) -> None:
-    while not children.empty():
-        _end(children.get())
+        question = [schema, text, self._seconds]
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._children.ask, question)

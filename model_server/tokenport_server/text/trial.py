@@ -1,4 +1,4 @@
-"""Tries a grammar in a process of its own, before its request is accepted.
+"""Tries a grammar in a child process, before its request is accepted.
 
 llguidance releases the interpreter lock, but it cannot be interrupted, and a long chain of references overflows its
 stack and kills the process. What passes here is safe for the engine to compile.
@@ -6,25 +6,19 @@ stack and kills the process. What passes here is safe for the engine to compile.
 
 import asyncio
 import itertools
-import json
-import subprocess
-import sys
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from hashlib import sha256
-from subprocess import PIPE
 
 from tokenport_server.errors import RequestError
+from tokenport_server.text.children import Children
 from tokenport_server.text.lark import Grammar
 
 _REMEMBERED = 1024
 _AT_ONCE = 4
-_MOST_SECONDS = 30  # the process has a far lower limit on its processor time
 
 Verdict = tuple[int | None, str]  # the subgrammar at fault, if one is, and what is wrong, if anything
 
@@ -39,8 +33,9 @@ class _Trial:
 class Trials:
     """Remembers verdicts, and shares one trial between the requests that wait for it. The last to leave ends it."""
 
-    def __init__(self, control_tokens: Mapping[str, int], vocabulary_size: int) -> None:
-        self._vocabulary = {"control_tokens": list(control_tokens), "size": vocabulary_size}
+    def __init__(self, control_tokens: Mapping[str, int], vocabulary_size: int, children: Children) -> None:
+        self._children = children
+        self._vocabulary = list(control_tokens), vocabulary_size
         self._trials: OrderedDict[bytes, _Trial] = OrderedDict()
         self._queue: deque[tuple[str, Future[Verdict]]] = deque()
         # The oldest and the newest take turns, so that neither a burst before a trial nor those after it hold it up.
@@ -88,22 +83,11 @@ class Trials:
                 verdict.set_result(result)
 
     def _try(self, grammar: str, wanted: Future[Verdict]) -> Verdict:
-        job = json.dumps(self._vocabulary | {"grammar": grammar}).encode()
-        command = [sys.executable, "-P", "-m", "tokenport_server.text.trial_process"]
-        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
-            wanted.add_done_callback(partial(_kill, weakref.ref(child)))
-            try:
-                output, errors = child.communicate(job, _MOST_SECONDS)
-            finally:
-                child.kill()
-        started, _, verdict = output.partition(b"\n")
-        if not started:
-            raise RuntimeError(f"The grammar's trial did not start: {errors.decode(errors='replace')}")
-        part, problem = json.loads(verdict) if verdict else (None, "it is too large or too deep to compile in time.")
+        verdict = self._children.ask([grammar, *self._vocabulary], wanted)
+        part, problem = verdict or (None, "it is too large or too deep to compile in time.")
         return part, problem
 
 
-def _kill(child: "weakref.ref[subprocess.Popen[bytes]]", _: object) -> None:
-    """The reference is weak, since a verdict is remembered with its callbacks, and a child holds its whole input."""
-    if process := child():
-        process.kill()
+def trial_processes() -> Children:
+    """One stays for the next grammar. Models may share it, whatever their tokens."""
+    return Children("tokenport_server.text.trial_process", most_idle=1)
