@@ -143,6 +143,17 @@ def test_a_server_that_cannot_answer_leaves_the_rows_for_the_next_run(run, serve
     assert "Run this again" in result.stderr
 
 
+def test_a_row_whose_model_sleeps_is_left_for_the_next_run_and_the_rest_go_on(run, backend):
+    asleep, text = Failure(grpc.StatusCode.FAILED_PRECONDITION, "MODEL_ASLEEP"), "\n".join(map(row, "abc"))
+    backend.refuse = lambda request: asleep if asked(request) == "a" else None
+    result = run(text, "--patience=0.01", "--concurrency=1")
+    assert (result.exit_code, [each["custom_id"] for each in results_in(run.output)]) == (1, ["b", "c"])
+    assert "no answer to 1 of the rows" in result.stderr
+    assert "model_asleep" in result.stderr
+    backend.reset()
+    assert (run(text).exit_code, list(map(asked, backend.requests))) == (0, ["a"])
+
+
 def test_a_mistyped_model_flag_leaves_the_rows_for_the_next_run(run, backend):
     backend.refuse = lambda r: Failure(grpc.StatusCode.NOT_FOUND, "MODEL_NOT_FOUND") if r.model != MODEL else None
     assert "refuses --model" in run(row("a"), "--model=typo").stderr

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import math
 import random
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -13,6 +16,7 @@ import aiohttp
 from tokenport_cli.batch.files import BadRow, Request, Results
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)  # an answer may take any time
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _UNAVAILABLE = (502, 503, 504)
 _REDIRECTS_TO_A_GET = (301, 302, 303)  # which loses the body
 _TRIES_AFTER_A_FAULT = 3  # a 500
@@ -35,6 +39,7 @@ class Sender:
         self._model = {"model": model} if model else {}
         self._patience, self._results, self._on_result = patience, results, on_result
         self._down_since: float | None = None
+        self._left_out: Counter[str] = Counter()  # rows that a healthy server did not answer, by its last reply
 
     async def send_all(self, rows: Iterator[Request | BadRow], concurrency: int) -> None:
         """Raises ValueError for a failure that is no row's own. Rows that were not answered then have no result."""
@@ -43,8 +48,8 @@ class Sender:
             for row in rows:
                 if isinstance(row, BadRow):
                     self._results.add_error(row)
-                else:
-                    self._results.add_response(row, *await self._answer(session, row))
+                elif answer := await self._answer(session, row):
+                    self._results.add_response(row, *answer)
                 self._on_result()
 
         connector = aiohttp.TCPConnector(limit=0)
@@ -56,6 +61,11 @@ class Sender:
                         workers.create_task(work())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
+        if left := self._left_out:
+            raise ValueError(
+                f"The server is up, but gave no answer to {left.total():,} of the rows for {self._patience:g} s. "
+                f"Run this again to try those. {left.most_common(1)[0][0]}"
+            )
 
     async def _check_address(self, session: aiohttp.ClientSession) -> None:
         """Or a mistyped address would give every row a refusal for its result, which no later run would replace."""
@@ -72,9 +82,10 @@ class Sender:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ValueError(f"No server answers at {self._root}: {error}") from None
 
-    async def _answer(self, session: aiohttp.ClientSession, row: Request) -> tuple[int, str | None, Any]:
+    async def _answer(self, session: aiohttp.ClientSession, row: Request) -> tuple[int, str | None, Any] | None:
+        """None if the row is left for another run, as when its model sleeps or a proxy will not wait for its answer."""
         body = {key: value for key, value in row.body.items() if key not in ("stream", "stream_options")} | self._model
-        faults, pause = 0, 0.25
+        faults, pause, give_up_at = 0, 0.25, math.inf
         while True:
             try:
                 async with session.post(self._root + row.route, json=body) as response:
@@ -87,7 +98,14 @@ class Sender:
                 if self._model and status in (403, 404) and _MODEL_REFUSED.search(text):
                     raise ValueError(f"The server refuses --model: {text[:300]}")
                 if status in _UNAVAILABLE:
-                    self._note_outage(f"HTTP {status}: {text[:300]}")
+                    cause = f"HTTP {status}: {text[:300]}"
+                    if not await self._is_healthy(session):
+                        self._note_outage(cause)
+                    elif time.monotonic() >= give_up_at:
+                        self._left_out[cause] += 1
+                        return None
+                    else:
+                        self._down_since, give_up_at = None, min(give_up_at, time.monotonic() + self._patience)
                 else:
                     self._down_since, faults = None, faults + (status >= 500)
                     if status != 429 and (status < 500 or faults == _TRIES_AFTER_A_FAULT):
@@ -96,6 +114,12 @@ class Sender:
                     pause = min(int(asked), _LONGEST_PAUSE)
             await asyncio.sleep(pause * random.uniform(1, 1.5))  # so that the rows do not all come back at once
             pause = min(2 * pause or 0.25, 8)
+
+    async def _is_healthy(self, session: aiohttp.ClientSession) -> bool:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with session.get(f"{self._root}/health", timeout=_HEALTH_TIMEOUT) as response:
+                return response.status == 200
+        return False
 
     def _note_outage(self, cause: str) -> None:
         self._down_since = self._down_since or time.monotonic()
