@@ -83,6 +83,15 @@ def test_a_cached_prompt_needs_no_embeddings_and_a_kept_image_no_tower(monkeypat
     assert (cached, tower.asked) == ([0, 32, 96, 0], [b"a", b"b"])
 
 
+def test_an_image_that_fails_leaves_the_prefix_that_its_prompt_shares():
+    engine, endings = new_engine(Tower(at_once=True)), []
+    for request in (asking(b"a", lead=70), asking(BROKEN, lead=70), asking(b"a", lead=70)):
+        engine.add(0, request)
+        endings.append(drain(engine)[0][0])
+    assert "tower failed" in endings[1].error
+    assert endings[2].cached_tokens == 128
+
+
 def test_a_chat_with_many_images_does_not_hold_up_one_with_few():
     engine = new_engine(tower := Tower(at_once=True))
     engine.add(0, asking(b"1", b"2", b"3", b"4"))

@@ -62,9 +62,13 @@ class Jobs:
     def fail(self, job: Job, message: str, finish: Finish = "error") -> None:
         for sequence in list(job.choices.values()):
             self.events.append((job.id, TokenMade(sequence.choice, None, finish=finish, error=message)))
-            if finish == "error":
-                self._scheduler.distrust(sequence)
             self._close(job, sequence)
+
+    def fail_in_model(self, job: Job, message: str) -> None:
+        """What the request has read or written in the cache may be spoiled, so no other gets it."""
+        for sequence in job.choices.values():
+            self._scheduler.distrust(sequence)
+        self.fail(job, message)
 
     def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
         sequence, token = chunk.sequence, outcome.token
@@ -77,7 +81,7 @@ class Jobs:
                 self.fail(job, constraint.error, "grammar_error")
                 return
         if token == NO_TOKEN:
-            self.fail(job, "The model gave logits that are not numbers, or that allow no token.")
+            self.fail_in_model(job, "The model gave logits that are not numbers, or that allow no token.")
             return
         self._cache.advance(chunk)
         self.computed_tokens += chunk.end - chunk.start

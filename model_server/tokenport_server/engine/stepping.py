@@ -91,7 +91,7 @@ class LockStep:
             logger.error("The model failed on a request", exc_info=error)
             short = is_out_of_memory(error)
             cause = f"ran out of memory on this request. {_MEMORY_ADVICE}" if short else "failed on this request."
-            self._jobs.fail(job, f"The model {cause}")
+            self._jobs.fail_in_model(job, f"The model {cause}")
         return True
 
     def _warn_of_memory(self, error: Exception) -> None:
