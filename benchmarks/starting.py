@@ -4,7 +4,8 @@
         --peer 'llama.cpp=llama-server -m model.gguf -c 4096 --port {port}'
 
 The servers take turns. The first round fills the caches, and is shown apart. Memory is the PSS of all of a server's
-processes after its answer, and the peak is the most that was seen until it was ready. Figures are medians, with ranges.
+processes after its answer, and the peak is the most that was seen until then. Figures are medians, with ranges. Last,
+two replicas of each server run at once. For a true first start, point XDG_CACHE_HOME at an empty folder.
 """
 
 import argparse
@@ -13,7 +14,8 @@ import threading
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 from servers import Entrant, Server, add_arguments, in_groups, started
@@ -22,14 +24,20 @@ from speculation import spread
 _BODY = {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
 
 
-def start_once(entrant: Entrant, on_ready: Callable[[], None] = lambda: None) -> tuple[float, float]:
-    """Seconds and megabytes."""
+@contextmanager
+def answered(entrant: Entrant) -> Iterator[tuple[Server, float]]:
+    """A server that has given its first answer, and the seconds that this took."""
     began = time.perf_counter()
     with started(entrant) as server:
-        on_ready()
         url, headers = f"{server.url}/v1/completions", {"Content-Type": "application/json"}
         urllib.request.urlopen(urllib.request.Request(url, json.dumps(_BODY).encode(), headers)).close()
-        return time.perf_counter() - began, server.megabytes() or 0
+        yield server, time.perf_counter() - began
+
+
+def start_once(entrant: Entrant) -> tuple[float, float]:
+    """Seconds and megabytes."""
+    with answered(entrant) as (server, seconds):
+        return seconds, server.megabytes() or 0
 
 
 def start_watched(entrant: Entrant) -> tuple[float, float]:
@@ -42,7 +50,14 @@ def start_watched(entrant: Entrant) -> tuple[float, float]:
             seen.append((own.megabytes() or 0) - before)
 
     threading.Thread(target=watch, daemon=True).start()
-    return start_once(entrant, done.set)[0], max(seen)
+    seconds, megabytes = start_once(entrant)
+    done.set()
+    return seconds, max(megabytes, *seen)
+
+
+def megabytes_of_two(entrant: Entrant) -> float:
+    with answered(entrant) as (first, _), answered(entrant) as (second, _):
+        return (first.megabytes() or 0) + (second.megabytes() or 0)
 
 
 def main() -> None:
@@ -55,10 +70,11 @@ def main() -> None:
     for _ in range(options.rounds):
         for entrant in entrants:
             later[entrant].append(start_once(entrant))
-    print("| | First start, s | Its peak, MB | Later starts, s | Memory, MB |\n|---|---|---|---|---|")
+    print("| | First start, s | Its peak, MB | Later starts, s | Memory, MB | Of two, MB |\n" + "|---" * 6 + "|")
     for entrant, (seconds, peak) in first.items():
         times, sizes = map(list, zip(*later[entrant], strict=True))
-        print(f"| {entrant.name} | {seconds:.1f} | {peak:,.0f} | {spread(times, 2)} | {spread(sizes, 0)} |")
+        cells = f"{seconds:.1f} | {peak:,.0f} | {spread(times, 2)} | {spread(sizes, 0)}"
+        print(f"| {entrant.name} | {cells} | {megabytes_of_two(entrant):,.0f} |")
 
 
 if __name__ == "__main__":

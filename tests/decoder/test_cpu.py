@@ -193,11 +193,11 @@ def test_layers_that_are_empty_get_no_cache():
     assert 2 * ready(second, reader).cache_layout().token_bytes == ready(decoder, reader).cache_layout().token_bytes
 
 
-@pytest.mark.parametrize("bits", [0, 4])
-def test_a_head_that_is_read_in_pieces_gives_the_same_bits(bits, monkeypatch):
-    model = case_model("llama", dtype=torch.bfloat16)
+@pytest.mark.parametrize(("bits", "units"), [(0, 250), (4, 224)])
+def test_matrices_that_are_packed_in_pieces_give_the_same_bits(bits, units, monkeypatch):
+    model = case_model("llama", dtype=torch.bfloat16, intermediate_size=units, mlp_bias=True)
     (expected,) = run(form_of(model, bits=bits), (0, 0, 40))
-    monkeypatch.setattr("tokenport_server.decoder.cpu_program._PIECE", 90 * 64)
+    monkeypatch.setattr("tokenport_server.decoder.cpu_program._PIECE", 50 * 64)
     monkeypatch.setattr("tokenport_server.kernels.cpu.memory._CHUNK", 10_000)
     assert torch.equal(run(form_of(model, bits=bits), (0, 0, 40))[0], expected)
 

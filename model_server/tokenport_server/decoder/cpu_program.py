@@ -38,7 +38,7 @@ from tokenport_server.kernels.cpu.program import Operation
 from tokenport_server.kernels.cpu.strips import STRIP
 from tokenport_server.kernels.quantized import Quantized
 
-_PIECE = 8 << 20  # weights of a table or a head that are read at a time
+_PIECE = 4 << 20  # weights of a large matrix that are packed at a time. More are slower, and take more memory.
 
 # An operation, or a layout's kernel by its place in `kernels_of`.
 KernelName = Operation | tuple[Layout, int]
@@ -326,9 +326,10 @@ class _Builder:
         return pack(self._arena, pieces, gated=gated, exact=exact, head=linear.role == "head")
 
     def _pieces(self, linear: Linear, expert: int, gated: bool) -> Iterator[tuple[Tensor | Quantized, Tensor | None]]:
-        size = round_up(-(-_PIECE // linear.inputs), STRIP) if linear.role in ("head", "table") else linear.outputs
-        for start in range(0, linear.outputs, size):
-            piece = linear.rows(start, start + size)
+        """A mixer's matrices and an expert's are not cut, since some sources can only read all of one."""
+        is_mlp = (gated or linear.columns.axis == "units") and not linear.experts
+        size = round_up(-(-_PIECE // linear.inputs), STRIP)
+        for piece in linear.split(size, gated) if is_mlp or linear.role in ("head", "table") else [linear]:
             whole = gated or linear.experts
             for matrix in [self._reader.matrix(piece, expert)] if whole else self._reader.parts(piece):
                 yield matrix.weight, matrix.bias

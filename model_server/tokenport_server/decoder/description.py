@@ -89,6 +89,13 @@ class Linear(Node, frozen=True):
             start, stop = start - part.rows.size, stop - part.rows.size
         return replace(self, parts=tuple(parts))
 
+    def split(self, size: int, gated: bool) -> Iterator["Linear"]:
+        """Pieces of `size` outputs. Each piece of a `gated` matrix has some gates, and then their up projections."""
+        half = self.outputs // 2
+        runs = [self.rows(0, half), self.rows(half, 2 * half)] if gated else [self]
+        for start in range(0, runs[0].outputs, step := size // len(runs)):
+            yield replace(self, parts=tuple(part for run in runs for part in run.rows(start, start + step).parts))
+
 
 class Norm(Node, frozen=True):
     """`x / sqrt(sum(x²) / width + epsilon) * weight`."""

@@ -52,8 +52,11 @@ def mapped_bytes() -> int:
 def remove_packed(checkpoint: Path) -> None:
     """Delete all that was packed from a folder or a GGUF file, which must still be there to be recognized."""
     with suppress(OSError, StartupError):
-        for file in packed_folder().glob(f"{fingerprint(checkpoint)}*"):
-            file.unlink()
+        files = [file for file, _ in _listed(packed_folder())]
+        digest = fingerprint(checkpoint) if files else ""  # it may have to read all of the weights
+        for file in files:
+            if file.name.startswith(digest):
+                file.unlink()
 
 
 class PackedFile:
@@ -159,18 +162,18 @@ def _mapped(stream: IO[bytes]) -> NDArray[np.uint8]:
     """The map keeps a copy of the descriptor, and so the lock, for as long as any view of it lives."""
     if sys.platform != "win32":
         fcntl.flock(stream, fcntl.LOCK_SH)
-    return with_huge_pages(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    return as_array(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def with_huge_pages(pages: mmap.mmap) -> NDArray[np.uint8]:
-    """Where the system has them, which for a file also depends on its file system."""
+def as_array(pages: mmap.mmap, *, huge: bool = True) -> NDArray[np.uint8]:
+    """Its pages are `huge` where the system has such, which for a file also depends on its file system."""
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 
 
 def _copied(stream: IO[bytes]) -> NDArray[np.uint8]:
-    pages = with_huge_pages(mmap.mmap(-1, os.fstat(stream.fileno()).st_size, access=mmap.ACCESS_COPY))
+    pages = as_array(mmap.mmap(-1, os.fstat(stream.fileno()).st_size, access=mmap.ACCESS_COPY))
     stream.readinto(pages.data)  # type: ignore[attr-defined]
     return pages

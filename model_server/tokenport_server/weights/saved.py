@@ -76,7 +76,7 @@ def _quantized_modules(saved: Source, read: Callable[[Saved], Quantized | None])
     """A module with more than a weight and a bias is the format's to read. Its shape is known only then."""
     modules = by_module(saved)
 
-    @lru_cache(maxsize=1)
+    @lru_cache(maxsize=2)  # pieces of a gate and of an up projection are read in turn
     def weight(module: str) -> Tensor | Quantized:
         tensors = {name: stored.widen(ALL) for name, stored in modules[module].items()}
         try:

@@ -36,7 +36,9 @@ class Codes(Struct, frozen=True, tag=True):
         if weight.group % SHORTEST_GROUP:
             raise ValueError(f"the CPU kernels need groups of a multiple of {SHORTEST_GROUP}, not {weight.group}")
         group, offsets = next(size for size in _GROUPS if weight.group % size == 0), weight.offsets is not None
-        exponents = weight.table is not None and not offsets and not weight.steps and _powers_of_two(weight.scales)
+        # Scales in float16 stay so even where they are powers of two, so that all pieces of a matrix are held alike.
+        may_be_exponents = weight.table is not None and not offsets and weight.scales.dtype != torch.float16
+        exponents = may_be_exponents and not weight.steps and _powers_of_two(weight.scales)
         step_bits = weight.steps.bits if weight.steps else 0
         return Codes(weight.width or weight.bits, group, offsets, weight.table, step_bits, exponents, passes)
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from msgspec import Struct
 from numba import types
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, compile_apart
 from tokenport_server.kernels.cpu.layout import MULTIPLY, ROUND_ROW, as_bits, in_strips
+from tokenport_server.kernels.cpu.memory import row_stride
 from tokenport_server.kernels.cpu.strips import (
     BFLOAT16,
     FLOAT16,
@@ -34,7 +34,7 @@ class Floats(Struct, frozen=True, tag=True):
     format: int
 
     def row_bytes(self, inputs: int) -> int:
-        return 4 * _stride(inputs)
+        return 4 * row_stride(inputs)
 
     def pack(self, weight: Tensor, gated: bool) -> NDArray[Any]:
         strips = in_strips(as_bits(weight), gated)
@@ -52,24 +52,18 @@ class Floats(Struct, frozen=True, tag=True):
         return np.arange(PANEL).reshape(2, LANES).ravel("F" if self.format == BFLOAT16 else "C")
 
 
-@register_jitable
-def _stride(inputs: int) -> int:
-    """Whole cache lines, and an odd number of them, so that rows share no cache set."""
-    return (inputs + 31) // 32 * 32 + 16
-
-
 @cache
 def compile_kernels(layout: Floats) -> tuple[Any, Any]:
     number_format = layout.format
 
     def copy_row(x: Pointer, inputs: int, levels: int, row: int, rows: int) -> None:
         for i in range(0, inputs, LANES):
-            store(floats(levels) + (row * _stride(inputs) + i), load(x + i))
+            store(floats(levels) + (row * row_stride(inputs) + i), load(x + i))
 
     def multiply_floats(address: int, inputs: int, levels: int, rows: int, out: Pointer, following: int) -> None:
         own = float_strip(address, number_format, inputs, 0)
         strip = Strip(address, own.format, inputs, own.row_stride, own.panel_stride, following)
-        multiply(floats(levels), _stride(inputs), rows, strip, out, STRIP, False)
+        multiply(floats(levels), row_stride(inputs), rows, strip, out, STRIP, False)
 
     return (
         compile_apart(copy_row, types.void(*ROUND_ROW), repr(layout)),
