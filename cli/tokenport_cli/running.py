@@ -63,9 +63,8 @@ def run(
     logging.basicConfig(format="%(message)s")  # unless they are JSON
     for name in ("tokenport", "tokenport_server"):
         logging.getLogger(name).setLevel(logging.INFO)
-    loaders = {
-        options.name: partial(load_model, options, partial(ProcessBackend, spawner=spawner)) for options in models
-    }
+    make_backend = partial(ProcessBackend, spawner=spawner, neighbours=set())
+    loaders = {options.name: partial(load_model, options, make_backend) for options in models}
     loop, stopping = new_event_loop(), asyncio.Event()
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopping.set))
 

@@ -55,7 +55,7 @@ def choose_dtype(
     float32_fits = parameters * 4 < free_memory(device) * 0.7
     if device.type == "cpu":
         # The fused decoder reads any dtype at full speed; torch's 16-bit products need the CPU's help.
-        keep = fused or (saved == torch.bfloat16 and _has_fast_bfloat16())
+        keep = fused or (saved == torch.bfloat16 and has_fast_bfloat16())
         if keep and saved != torch.float32:
             return saved
         return torch.float32 if float32_fits else torch.bfloat16
@@ -70,9 +70,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _has_fast_bfloat16() -> bool:
+def has_fast_bfloat16() -> bool:
+    """Whether torch multiplies those with the CPU's own instructions, which it does through oneDNN."""
     features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return torch.backends.mkldnn.is_available() and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def count_threads(cgroup: Path = _CGROUP) -> int:

@@ -16,6 +16,7 @@ CacheDtype = Literal["int8", "fp8"]
 SIZING_OPTIONS = (
     *("context_length", "max_sequences", "step_tokens", "threads", "step_timeout", "speculation", "draft_model"),
     *("kv_cache_bytes", "kv_cache_host_bytes", "kv_cache_dir", "kv_cache_dir_bytes", "packed_cache_bytes"),
+    "promised_bytes",
 )
 
 
@@ -39,6 +40,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 
     path: str  # a local folder or GGUF file: downloading comes before the engine
     adapter: str | None = None  # the folder of a PEFT adapter that every request runs under
+    promised_bytes: int = 0  # of the host's free memory, which other models' KV caches have yet to fill
 
     device: Annotated[str | None, _loading("cpu, mps, cuda or cuda:N.", default="the fastest one here")] = None
     dtype: Annotated[

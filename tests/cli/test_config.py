@@ -27,6 +27,7 @@ generation_defaults = { temperature = 0.2 }
 [models."b 1.5"]
 model = "mon modèle"
 chat_template = "./mine.jinja"
+draft_model = "cpu"
 device = "cpu"
 """
 
@@ -45,7 +46,7 @@ def test_keys_are_the_flags_and_paths_start_at_the_file(read, tmp_path):
         (tmp_path / name).mkdir()
     b, a = read(TWO)
     assert (b["name"], Path(b["model"]), b["device"]) == ("b 1.5", tmp_path / "mon modèle", "cpu")
-    assert Path(b["chat_template"]) == tmp_path / "mine.jinja"
+    assert (Path(b["chat_template"]), Path(b["draft_model"])) == (tmp_path / "mine.jinja", tmp_path / "cpu")
     assert a == {
         "name": "a",
         "model": "org/name",

@@ -67,7 +67,7 @@ import sys
 import tokenport_cli.running
 from tokenport_server.catalog import load_model as loading
 tokenizer = loading.load_tokenizer(loading.locate("{SMALL_MODEL}", need="tokenizer"), {{}})
-loading.ChatTemplate(tokenizer.chat_template, tokenizer)
+loading.ChatTemplate(tokenizer.templates, tokenizer)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

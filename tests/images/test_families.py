@@ -15,7 +15,7 @@ from tests.runners.test_graphs import capturable_kernels
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import PromptRead
-from tokenport_server.images.cpu_tuning import has_fast_bfloat16
+from tokenport_server.hardware import has_fast_bfloat16
 from tokenport_server.images.encoder import ImageEncoder
 from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder

@@ -114,4 +114,4 @@ def test_a_cache_too_small_for_one_sequences_states_is_refused():
     [("llama", 0), ("lfm2", 64 * 3), ("mamba", 2 * 96 * (4 + 8))],  # layers * channels * (history + state)
 )
 def test_the_state_of_a_models_own_cache_is_measured_apart_from_its_keys_and_values(name, values):
-    assert OwnCacheModel(tiny_model(name), Continuation.CHUNKS).state_bytes == 4 * values
+    assert OwnCacheModel(tiny_model(name), Continuation.CHUNKS).measure_cache()[1] == 4 * values

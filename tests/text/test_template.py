@@ -100,7 +100,7 @@ def test_the_final_message_can_be_continued():
 
 def test_the_end_of_a_turn_is_read_from_the_template():
     assert ChatTemplate(TURNS, sentencepiece()).end_tokens == (3,)
-    assert ChatTemplate(byte_level().chat_template, byte_level()).end_tokens == (2,)
+    assert ChatTemplate(byte_level().templates, byte_level()).end_tokens == (2,)
     assert ChatTemplate(PLAIN_TEMPLATE, byte_level()).end_strings == ("\n\nUser:",)
     assert ChatTemplate(TURNS, byte_level()).end_strings == ("<end_of_turn>",)
 

@@ -93,7 +93,7 @@ class _Choices:
     async def begin(self, prompt: int, echo: pb.Echo, choices: Iterable[pb.Choice]) -> AsyncIterator[JsonObject]:
         """Each choice so far, after the prompt's echo. That may be empty, and is encoded once for all of them."""
         text, after_echo = echo.text, LegacyLogprobs(echo)
-        echoed = await after_echo.all_columns(echo.logprobs)
+        echoed = await after_echo.all_columns(echo.logprobs if self._scored else ())
         for choice in choices:
             columns = None
             if self._scored:

@@ -88,7 +88,7 @@ def _serve(parent: _Parent) -> None:
         if options.packed_cache_bytes is None:  # an engine in its caller's own process keeps none
             options = replace(options, packed_cache_bytes=_PACKED_CACHE_BYTES)
         started = start_runner(options, parent.vocabulary.result)
-        generator = Generator(started, options, parent.vocabulary.result())
+        generator = Generator(started, replace(options, promised_bytes=0), parent.vocabulary.result())
         if started.tower:
             started.tower.on_load = gc.freeze  # as `_announce` does for what is loaded by now
         del started

@@ -9,11 +9,13 @@ import contextlib
 import logging
 import subprocess
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import IO
+from typing import IO, TypeVar
 
 import psutil
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from tokenport_server.backends import wire
 from tokenport_server.backends.contract import EncodedStream
@@ -27,20 +29,27 @@ from tokenport_server.options import EngineInfo, EngineOptions
 log = logging.getLogger(__name__)
 
 _KILLED = -9  # a child's status after SIGKILL
+T = TypeVar("T")
 
 
 class ProcessBackend(OwnBackend):
-    def __init__(self, options: EngineOptions, spawner: Spawner | None = None) -> None:
+    def __init__(
+        self, options: EngineOptions, spawner: Spawner | None = None, neighbours: set["ProcessBackend"] | None = None
+    ) -> None:
+        """A server's backends share `neighbours`, since on a CPU a KV cache takes its memory only as it fills."""
         super().__init__(self._send, options)
         self._spawner = spawner or Spawner()
         self._child: subprocess.Popen[bytes] | None = None
         self._on_cpu = False
+        self._neighbours = set() if neighbours is None else neighbours
+        self._full_bytes = 0  # what the engine will hold once its KV cache is full
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._pulse = Pulse(lambda: self._send(wire.Ping()), options.step_timeout)
 
     async def start(self) -> None:
         self._child = child = self._spawner.take()
-        self._send(wire.Load(self.options))
+        promised = sum(max(each._full_bytes - each._held_bytes(), 0) for each in self._neighbours)
+        self._send(wire.Load(replace(self.options, promised_bytes=promised)))
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._write, args=(child.stdin,), name="engine-commands", daemon=True).start()
         threading.Thread(
@@ -51,6 +60,9 @@ class ProcessBackend(OwnBackend):
         self._send(wire.UseVocabulary(vocabulary))
         info = await self._verdict()
         self._on_cpu = info.device == "cpu"
+        if self._on_cpu:
+            self._full_bytes = self._held_bytes() + info.kv_cache_bytes
+            self._neighbours.add(self)
         return info
 
     def encode(self, request: EncodeRequest) -> EncodedStream:
@@ -63,6 +75,7 @@ class ProcessBackend(OwnBackend):
             self._streams.lose()
 
     async def close(self) -> None:
+        self._neighbours.discard(self)
         if self._child:
             self._outbox.put(None)
             self._child.kill()  # it has nothing to save
@@ -70,11 +83,16 @@ class ProcessBackend(OwnBackend):
 
     def _cpu_seconds(self) -> list[float]:
         """Each rank's processor time, where that is a sign of progress."""
+        return self._of_cpu_ranks(lambda rank: sum(rank.cpu_times()[:2]))
+
+    def _held_bytes(self) -> int:
+        return sum(self._of_cpu_ranks(lambda rank: rank.memory_info().rss))
+
+    def _of_cpu_ranks(self, measure: Callable[[psutil.Process], T]) -> list[T]:
         with contextlib.suppress(psutil.Error):  # a dead child is the reader's to report
             if self._child and self._on_cpu:
                 first = psutil.Process(self._child.pid)
-                ranks = [first, *first.children()] if self.options.tensor_parallel > 1 else [first]
-                return [sum(rank.cpu_times()[:2]) for rank in ranks]
+                return list(map(measure, [first, *first.children()] if self.options.tensor_parallel > 1 else [first]))
         return []
 
     def _send(self, command: wire.Command) -> None:

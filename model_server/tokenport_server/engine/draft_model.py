@@ -63,6 +63,11 @@ class _Shadow:
     fed: int = 0
 
 
+def longest_draft(sequence: Sequence) -> int:
+    """The last token of an answer needs no row. So no draft passes the end of the context, either."""
+    return min(LONGEST_DRAFT, sequence.request.max_tokens - sequence.made - 1)
+
+
 class ModelDrafter:
     def __init__(self, model: DraftModel, step_costs: tuple[float, ...]) -> None:
         """`step_costs` is the large model's."""
@@ -191,8 +196,7 @@ class ModelDrafter:
     def _reserve(self, sequence: Sequence) -> int:
         """Make room for the rows of a draft, and count them. Its last token needs none, and nor does an answer's."""
         chunk = Chunk(sequence, sequence.computed, sequence.computed, 0)
-        most = min(LONGEST_DRAFT, sequence.request.max_tokens - sequence.made - 1)
-        self._cache.add_draft(chunk, [0] * (most - 1), spare=0)
+        self._cache.add_draft(chunk, [0] * (longest_draft(sequence) - 1), spare=0)
         return len(chunk.draft)
 
     def _step(self, chunks: dict[_Shadow, Chunk]) -> list[_Shadow]:

@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from tokenport_server.engine.draft_model import LONGEST_DRAFT, Draft, DraftModel, ModelDrafter
+from tokenport_server.engine.draft_model import Draft, DraftModel, ModelDrafter, longest_draft
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import Chunk
 
@@ -111,8 +111,7 @@ class Drafter:
         rows = len(chunks) if len(chunks) >= len(self._costs) else sum(chunk.end - chunk.start for chunk in chunks)
         for chunk in chunks if rows < len(self._costs) else ():
             sequence = chunk.sequence
-            # The last token of an answer needs no row. So no draft passes the end of the context, either.
-            most = min(LONGEST_DRAFT, sequence.request.max_tokens - sequence.made - 1)
+            most = longest_draft(sequence)
             if chunk.end == len(sequence.tokens) and sequence.made and most > 0:
                 if (match := self._matches.get(sequence)) is None:
                     match = self._matches[sequence] = _Match()

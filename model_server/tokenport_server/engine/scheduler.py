@@ -219,22 +219,28 @@ class Scheduler:
 
     def _room_for(self, sequence: Sequence, begun: Begun, keep: Set[Sequence], in_turn: bool) -> set[Sequence] | None:
         """Running sequences that must give way to this one, as far as it needs. None if it cannot start even so."""
+        is_full = len(self.running) >= self._most_running
+        if is_full and self._giving_way_to(sequence, in_turn) <= keep:  # so its prefix is not looked up in vain
+            return None
         job, hit = self.waiting[sequence], self._hit(sequence)
-        needed = len(sequence.tokens) - hit.tokens
-        rows = self.limits.rows + (len(self.running) >= self._most_running)  # with a place comes its row
+        needed, rows = len(sequence.tokens) - hit.tokens, self.limits.rows + is_full  # with a place comes its row
         if not gets_rows(needed, job.scores is not None, self.running, begun, rows):
             return None
         if self._fits(sequence, hit):
             return set()
+        others = self._giving_way_to(sequence, in_turn) - keep
+        return others if others and self._fits(sequence, hit, without=others) else None
+
+    def _giving_way_to(self, sequence: Sequence, in_turn: bool) -> set[Sequence]:
+        """The running sequences that would give way to a waiting one."""
         tenant, others = _tenant(sequence), set()
-        if job not in self.running.values():
+        if self.waiting[sequence] not in self.running.values():
             others |= {each for each in self._surplus() if _tenant(each) == tenant}
             others |= self._guests_of(sequence) if in_turn else set()
         for rival, places in self._places.items() if in_turn else ():
             if places > (fair := self._places[tenant] + 1):
                 others.update(sorted((each for each in self.running if _tenant(each) == rival), key=_rank)[fair:])
-        others -= keep
-        return others if others and self._fits(sequence, hit, without=others) else None
+        return others
 
     def _surplus(self) -> set[Sequence]:
         """Each request's running choices past its first `SURE_CHOICES`."""

@@ -40,21 +40,15 @@ class OwnCacheModel:
         self._dynamic_rope = DynamicRope(model)
         self._caches: dict[Hashable, tuple[int, Any]] = {}  # how many tokens each holds, and the cache
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """Measured, and without any state of a fixed size."""
+    def measure_cache(self) -> tuple[int, int]:
+        """A sequence's bytes for each token, and those that it holds whatever its length, such as a recurrent state."""
         _, cache = self._call([0], 0, 1, None, 1, 0)
-        parts = [getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values")]
-        return sum(part.nbytes for part in parts if part is not None)
-
-    @property
-    def state_bytes(self) -> int:
-        """Measured: what a sequence's cache holds whatever its length, such as a recurrent layer's state."""
-        _, cache = self._call([0], 0, 1, None, 1, 0)
-        holders = [cache, *getattr(cache, "layers", ())]
-        held = tree_leaves([getattr(holder, "__dict__", holder) for holder in holders])
+        layers = getattr(cache, "layers", ())
+        parts = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        token_bytes = sum(part.nbytes for part in parts if part is not None)
+        held = tree_leaves([getattr(holder, "__dict__", holder) for holder in (cache, *layers)])
         total = sum(each.nbytes for each in held if isinstance(each, Tensor) and each.numel() > 1)  # not its counters
-        return total - self.kv_bytes_per_token
+        return token_bytes, total - token_bytes
 
     def extend(self, key: Hashable, tokens: list[int], start: int, end: int, logit_rows: int, prompt: int) -> Tensor:
         """Read `tokens[start:end]` into the cache that `key` names. Returns float32 logits, [logit_rows, vocab].

@@ -13,10 +13,6 @@ _FEWEST_QUERIES = 256  # that share a pass over the keys
 _MLPS = (("fc1", "activation_fn"), ("linear_fc1", "act_fn"))  # what families call an MLP's first layer and its GELU
 
 
-def has_fast_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
-
-
 def tune(model: nn.Module) -> None:
     """The model may then be given no padding, and only one image or tile at a time."""
     AttentionInterface.register(_ATTENTION, _attend)

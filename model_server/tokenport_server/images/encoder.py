@@ -11,7 +11,8 @@ from accelerate import init_empty_weights
 from torch import Tensor
 
 from tokenport_server.files.locating import read_settings
-from tokenport_server.images.cpu_tuning import has_fast_bfloat16, tune
+from tokenport_server.hardware import has_fast_bfloat16
+from tokenport_server.images.cpu_tuning import tune
 from tokenport_server.images.decoding import decode
 from tokenport_server.images.layouts import TOWER, Layout
 from tokenport_server.weights.saved import saved_tensors

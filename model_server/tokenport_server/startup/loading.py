@@ -29,7 +29,7 @@ from tokenport_server.startup.capacity import choose_context
 from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
 from tokenport_server.startup.parallel import start_ranks
 from tokenport_server.startup.plan import plan_decoder, reference_probe
-from tokenport_server.startup.probe import Probe, first_logits
+from tokenport_server.startup.probe import Probe, check_finite
 from tokenport_server.startup.progress import with_progress
 from tokenport_server.weights.lora import linear_shapes, read_lora
 
@@ -120,7 +120,7 @@ class Loader:
             model = start_ranks(plan, checkpoint, self._options, device, dtype, self._threads)
             reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(model)
             model.end_trial()
-            first_logits(model, plan.whole.vocab)
+            check_finite(model, plan.whole.vocab)
             return self._loaded("fused", model, model.set_adapter, dtype, plan.whole.vocab)
         _log.info("Checking the model, and compiling any kernel that is new here.")
         trial, _ = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)
@@ -129,7 +129,7 @@ class Loader:
         release_memory()
         reader = Reader(with_progress(plan.source), device, dtype, checkpoint.quantization)
         decoder, set_adapter = make_decoder(plan.whole, reader, self._threads, None, repeatable)
-        first_logits(decoder, plan.whole.vocab)
+        check_finite(decoder, plan.whole.vocab)
         loaded = self._loaded("fused", decoder, set_adapter, dtype, plan.whole.vocab, plan.whole)
         short_of_memory = not self._options.dtype and dtype != checkpoint.dtype
         program = None if short_of_memory else getattr(decoder, "program", None)  # which only the CPU's form has

@@ -115,15 +115,13 @@ class Probe:
         return [spans for spans in steps if spans]
 
 
-def first_logits(model: PagedModel, vocab_size: int) -> Tensor:
-    """Of a short prompt and one token after it. This replaces the model's KV cache."""
+def check_finite(model: PagedModel, vocab_size: int) -> None:
+    """The logits of a short prompt and of one token after it. This replaces the model's KV cache."""
     tokens = random.Random(0).choices(range(vocab_size), k=_FIRST_TOKENS)
     forward = _stepper(model)
     spans = Span(0, tokens, 0, _FIRST_TOKENS - 1), Span(0, tokens, _FIRST_TOKENS - 1, _FIRST_TOKENS)
-    logits = torch.cat([forward([span]).to("cpu", copy=True) for span in spans])
-    if not logits.isfinite().all():
+    if not all(forward([span]).isfinite().all() for span in spans):
         raise Disagreement(_NOT_FINITE)
-    return logits
 
 
 class _WidenedWeights(TorchFunctionMode):

@@ -202,12 +202,13 @@ def _prepare(
     if options.adapter:
         adapters.keep_to(options.adapter, applied=facts.adapter_applied)
     context = choose_context(options.context_length, facts.max_positions)
-    sequence_bytes = logit_bytes(facts.vocab_size) + (model.state_bytes if isinstance(model, OwnCacheModel) else 0)
-    gpu, eight_bit = device.type == "cuda", bool(options.kv_cache_dtype)
-    layout = (
-        CacheLayout(model.kv_bytes_per_token) if isinstance(model, OwnCacheModel) else model.cache_layout(eight_bit)
-    )
-    free = free_memory(device)
+    gpu, sequence_bytes = device.type == "cuda", logit_bytes(facts.vocab_size)
+    if isinstance(model, OwnCacheModel):
+        token_bytes, state_bytes = model.measure_cache()
+        layout, sequence_bytes = CacheLayout(token_bytes), sequence_bytes + state_bytes
+    else:
+        layout = model.cache_layout(bool(options.kv_cache_dtype))
+    free = max(free_memory(device) - (0 if gpu else options.promised_bytes), 0)
     if drafting:
         layout, free = drafting.beside(layout), max(free - drafting.state_bytes, 0)
     capacity = plan_capacity(

@@ -16,7 +16,7 @@ from tokenport_server.files.locating import is_gguf, read_settings
 from tokenport_server.hardware import count_threads
 from tokenport_server.options import EngineOptions
 from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
-from tokenport_server.startup.probe import first_logits
+from tokenport_server.startup.probe import check_finite
 from tokenport_server.startup.start import Started, start_runner
 from tokenport_server.weights.quantized.table import choose_quantization
 from tokenport_server.weights.saved import saved_source
@@ -117,7 +117,7 @@ class Swapper:
             return None
         reader = Reader(source, device, dtype, quantization)
         model, set_adapter = make_decoder(facts.description, reader, self._threads, None, options.repeatable)
-        first_logits(model, facts.vocab_size)
+        check_finite(model, facts.vocab_size)
         return Loaded(model, set_adapter, facts)
 
     def _load_whole(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 
 from tokenport_server.errors import IMAGE_REFUSED, RequestError, StartupError
@@ -110,7 +110,7 @@ class ChatTemplate:
         sketch, continuing = outline(messages), chat.continue_final_message
         refusal, lost_images = "it would leave some of them out.", False
         ladder = self._habits.fallbacks() if has_tools else [self._habits]
-        if images and self._writes(images.placeholder):
+        if images and self._image_probe.count(images.placeholder) == 1:
             ladder = [*(replace(habits, image_parts=True) for habits in ladder), *ladder]
         for habits, arrange in product(ladder, ARRANGEMENTS):
             if not self._keeps_all(sketch, min(len(tools), 2), habits, arrange, continuing):
@@ -140,10 +140,10 @@ class ChatTemplate:
             raise RequestError(f"{IMAGE_REFUSED}: the model's chat template would leave it out.", "chat.messages")
         raise RequestError(f"The model's chat template refuses these messages: {refusal}", "chat.messages")
 
-    def _writes(self, placeholder: str) -> bool:
-        """Whether the template writes this for an image among a user's parts."""
-        turn = Message("user", image_mark(0) + "Probe")
-        return self._renderer.probe([turn], (), Habits(image_parts=True)).count(placeholder) == 1
+    @cached_property
+    def _image_probe(self) -> str:
+        """What the template writes for a chat with one image among a user's parts."""
+        return self._renderer.probe([Message("user", image_mark(0) + "Probe")], (), Habits(image_parts=True))
 
     def _fitted(self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits) -> list[Message]:
         turns = fitted(messages, tools, self.format.calls, habits)

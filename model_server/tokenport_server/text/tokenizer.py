@@ -75,10 +75,6 @@ class Tokenizer:
         saved = self.pretrained.chat_template or {}
         return {"default": saved} if isinstance(saved, str) else saved
 
-    @property
-    def chat_template(self) -> str | None:
-        return self.templates.get("default")
-
     def encode(self, text: str) -> list[int]:
         """The text's own tokens. Control tokens in it count as such."""
         # Only the batch call lets other threads run meanwhile.

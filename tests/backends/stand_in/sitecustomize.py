@@ -46,7 +46,7 @@ def start_runner(options, vocabulary):
     print("noise from Python", flush=True)
     if options.path == "refuses":
         raise StartupError("No such model.")
-    if options.path == "too large":
+    if options.path == "too large" or options.promised_bytes > 2**32:
         raise MemoryShortage("It takes 9 GiB.")
     if options.path == "exits":
         os._exit(3)
@@ -59,7 +59,7 @@ def start_runner(options, vocabulary):
         context_length=2**21,
         vocab_size=vocabulary().size,
         kv_cache_tokens=2**21,
-        kv_cache_bytes=0,
+        kv_cache_bytes=options.kv_cache_bytes or 0,
     )
     limits = Limits(blocks=2**16, sequences=1, rows=64)
     runner = CountingRunner(options.path)

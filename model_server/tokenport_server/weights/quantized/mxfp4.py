@@ -36,7 +36,9 @@ def _read(blocks: Stored, scales: Stored, expert: int) -> Quantized:
     return Quantized(codes, 4, (scales.widen(expert).float() - 128).exp2().bfloat16(), table=_TABLE)
 
 
-def _widen(blocks: Stored, scales: Stored, experts: slice) -> Tensor:
+def _widen(blocks: Stored, scales: Stored, experts: slice | int) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+    if isinstance(experts, int):
+        return _widen(blocks, scales, slice(experts, experts + 1))[0]
     return convert_moe_packed_tensors(blocks.widen(experts), scales.widen(experts))
