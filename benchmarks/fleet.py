@@ -1,6 +1,5 @@
 """Model servers and gateways on the loopback, as real processes, for the benchmarks that need several."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -8,15 +7,11 @@ import urllib.request
 from contextlib import ExitStack, suppress
 
 import psutil
+from aiohttp.test_utils import unused_port
 from prometheus_client.parser import text_string_to_metric_families
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _READY_SECONDS = 600
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Service:
@@ -62,15 +57,15 @@ class Fleet(ExitStack):
     def replicas(self, count: int, model: str, *flags: object) -> list[Service]:
         started = []
         for _ in range(count):
-            metrics = free_port()
-            started.append(Service(free_port(), metrics, "model-server", model, f"--metrics-port={metrics}", *flags))
+            metrics = unused_port()
+            started.append(Service(unused_port(), metrics, "model-server", model, f"--metrics-port={metrics}", *flags))
             self.callback(started[-1].stop)
         for replica in started:
             replica.wait_for("tokenport_model_loaded", 1)
         return started
 
     def gateway(self, addresses: list[str], *flags: object) -> Service:
-        port = free_port()
+        port = unused_port()
         gateway = Service(port, port, "gateway", f"--backend={','.join(addresses)}", *flags)
         self.callback(gateway.stop)
         gateway.wait_for("tokenport_gateway_ready_replicas", len(addresses))

@@ -29,7 +29,8 @@ from typing import Any, cast
 
 import grpc
 import psutil
-from fleet import Fleet, Service, free_port
+from aiohttp.test_utils import unused_port
+from fleet import Fleet, Service
 from grpc_health.v1 import health, health_pb2_grpc
 
 from tokenport._pool import CHANNEL_OPTIONS
@@ -235,7 +236,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--mesh", action="store_true", help="as behind a proxy, where each delta is a gRPC message")
     parser.add_argument("--keys", action="store_true", help="measure what named keys and limits cost")
-    options, port = parser.parse_args(), free_port()
+    options, port = parser.parse_args(), unused_port()
     backend = multiprocessing.get_context("spawn").Process(
         target=_serve_backend, args=(port, options.rate, options.streams)
     )

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from subprocess import STDOUT
 
 import psutil
-from fleet import SMALL_MODEL, free_port
+from aiohttp.test_utils import unused_port
+from fleet import SMALL_MODEL
 
 NO_SPECULATION = "--no-speculation"
 _READY_SECONDS = 900
@@ -91,7 +92,7 @@ def started(entrant: Entrant, *flags: str) -> Iterator[Server]:
     if entrant.how.startswith(_URLS):
         yield Server(entrant.name, entrant.how.rstrip("/"))
         return
-    port, grpc_port = free_port(), free_port()
+    port, grpc_port = unused_port(), unused_port()
     command = shlex.split(entrant.how.replace("{port}", str(port)))
     if entrant.ours:
         ports = [f"--port={port}", f"--grpc-port={grpc_port}"]

@@ -1,5 +1,7 @@
 """Tiny checkpoints with random weights, in which every weight, bias and norm matters to the logits."""
 
+import json
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -75,3 +77,11 @@ def save_tiny_model(folder, name, **settings):
     model = tiny_model(name, **settings)
     model.save_pretrained(folder)
     return model
+
+
+def edit_json(file, **fields):
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def edit_config(folder, **fields):
+    edit_json(folder / "config.json", **fields)

@@ -1,27 +1,14 @@
-import socket
-import time
 from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.scripted import Http
-from tests.guard.stack import WAIT, bearer
+from tests.guard.stack import bearer
 from tests.processes import Command
+from tests.waiting import wait_until
 from tokenport_server.engine.messages import PromptRead, TokenMade
 
 CHAT = "/v1/chat/completions"
-
-
-def until(is_true):
-    deadline = time.monotonic() + WAIT
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def chat(http, key, **fields):
@@ -34,7 +21,7 @@ def gateway(backend, *flags):
     with Command("gateway", "--port=0", f"--backend={backend}", "--grace-period=5", *flags) as command:
         command.http = Http(command.expect(r"listening on ([\w:/.]+:\d+)\D")[1])
         if command.http.url.startswith("http:"):
-            until(lambda: command.http.get("/live").status == 200)
+            wait_until(lambda: command.http.get("/live").status == 200)
         yield command
 
 

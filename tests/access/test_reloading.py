@@ -12,11 +12,12 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.access.helpers import CHAT, Held, chat, ends_well, gateway, held_chat, until
+from tests.access.helpers import CHAT, Held, chat, ends_well, gateway, held_chat
 from tests.gateway.scripted import Http
 from tests.guard.stack import Certificates, bearer
 from tests.guard.test_access import serving, site
 from tests.processes import SMALL_MODEL, serve
+from tests.waiting import wait_until
 from tokenport import Client, Tls, TokenportError
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
@@ -72,7 +73,7 @@ def test_a_swapped_secret_reaches_both_ports_and_cuts_no_stream(stack, tmp_path,
             by_grpc = Held(stack, lambda: client.generate_stream("a"))
             by_http = Held(stack, lambda: over_https(web, old, "sk-old", stream=True))
             new = secret.swap("sk-new\n")
-            until(lambda: accepted(new, "sk-new") == (True, True))
+            wait_until(lambda: accepted(new, "sk-new") == (True, True))
             assert accepted(old, "sk-new") == accepted(new, "sk-old") == (False, False)
             with pytest.raises(TokenportError, match="valid API key"):
                 client.generate("a")
@@ -83,8 +84,8 @@ def test_a_swapped_secret_reaches_both_ports_and_cuts_no_stream(stack, tmp_path,
         Path(secret.keys).write_text("")
         Path(secret.key).write_bytes(Path(old.key).read_bytes())
         said = []
-        until(lambda: said.append(capfd.readouterr().err) or "".join(said).count("stays in force") >= 2)
-        until(lambda: caplog.text.count("stays in force") == 2)
+        wait_until(lambda: said.append(capfd.readouterr().err) or "".join(said).count("stays in force") >= 2)
+        wait_until(lambda: caplog.text.count("stays in force") == 2)
         assert "holds no key" in caplog.text
         assert "is not the private key" in caplog.text
         assert over_https(web, new, "sk-new").status == 200
@@ -100,17 +101,17 @@ def test_a_gateway_takes_a_new_key_and_certificate_to_its_model_server(stack, tm
     with ExitStack() as lasting:
         with serving(stack, guarded) as (_, rpc, _):
             command = lasting.enter_context(gateway(rpc, f"--backend-key-file={ours.keys}", *flags))
-            until(lambda: command.http.get("/health").refusal[1] == "backend_key")
+            wait_until(lambda: command.http.get("/health").refusal[1] == "backend_key")
             ours.swap("sk-old\n", theirs.first)
-            until(lambda: command.http.get("/health").status == 200)
+            wait_until(lambda: command.http.get("/health").status == 200)
             held = held_chat(stack, command.http, "")
             ours.swap("sk-old\n", theirs.swap("sk-old\n"))
             statuses = set()
-            until(lambda: statuses.add(chat(command.http, "").status) or f"Reloaded {ours.ca}" in command.output)
+            wait_until(lambda: statuses.add(chat(command.http, "").status) or f"Reloaded {ours.ca}" in command.output)
             statuses |= {chat(command.http, "").status for _ in range(100)}
             assert (statuses, ends_well(held)) == ({200}, True)
         with serving(stack, replace(guarded, grpc_port=rpc.port)):  # which only the new certificates can reach
-            until(lambda: chat(command.http, "").status == 200)
+            wait_until(lambda: chat(command.http, "").status == 200)
 
 
 def test_a_hangup_reloads_a_gateway_in_mid_stream_and_its_last_words_are_its_own(stack, tmp_path):
@@ -122,7 +123,7 @@ def test_a_hangup_reloads_a_gateway_in_mid_stream_and_its_last_words_are_its_own
         assert ends_well(first)
 
         command.process.terminate()
-        until(lambda: command.http.get("/health").status == 503)
+        wait_until(lambda: command.http.get("/health").status == 503)
         for reply in command.http.get("/health"), chat(command.http, "sk-old"):
             assert (reply.status, "The gateway is shutting down" in reply.text) == (503, True)
         command.process.send_signal(signal.SIGINT)
@@ -142,7 +143,7 @@ def test_serve_passes_a_hangup_and_its_end_on_to_its_gateway(tmp_path):
         served.command.process.send_signal(signal.SIGHUP)
         served.command.expect(r"(?s)Reloaded.*Reloaded")
         served.command.process.terminate()
-        until(lambda: "The gateway is shutting down" in chat(api, "sk-old").text)
+        wait_until(lambda: "The gateway is shutting down" in chat(api, "sk-old").text)
         served.command.process.send_signal(signal.SIGINT)
         rest = stream.read().decode()
         assert (rest.count('"error"'), "The gateway is shutting down" in rest) == (1, True)

@@ -6,10 +6,12 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+from aiohttp.test_utils import unused_port
 from click.testing import CliRunner
 
-from tests.access.helpers import chat, ends_well, free_port, gateway, held_chat, until
+from tests.access.helpers import chat, ends_well, gateway, held_chat
 from tests.programs import find_program
+from tests.waiting import wait_until
 from tokenport_cli.main import main
 
 
@@ -33,7 +35,7 @@ def valkey(port, folder):
 @pytest.mark.slow
 def test_gateways_share_counts_and_count_alone_while_valkey_is_down(stack, keys, tmp_path):
     find_program("valkey-server")
-    port = free_port()
+    port = unused_port()
     flags = keys, f"--redis-url=valkey://:hush@127.0.0.1:{port}", "--log-format=json"
     with stack.tiers() as tiers, gateway(tiers.address, *flags) as a, gateway(tiers.address, *flags) as b:
 
@@ -48,11 +50,11 @@ def test_gateways_share_counts_and_count_alone_while_valkey_is_down(stack, keys,
                 each.expect("shared again")
             assert statuses() == [429, 429]  # the stream that began without it counts too
             assert chat(a.http, "sk-few").status == 200
-            until(lambda: b.http.send("POST", "/tokenize", {"prompt": "a"}, {"x-api-key": "sk-few"}).status == 429)
+            wait_until(lambda: b.http.send("POST", "/tokenize", {"prompt": "a"}, {"x-api-key": "sk-few"}).status == 429)
             server.send_signal(signal.SIGSTOP)  # it keeps its connections, and says nothing
             assert statuses() == [429, 200]
             server.send_signal(signal.SIGCONT)
-            until(lambda: statuses() == [429, 429])
+            wait_until(lambda: statuses() == [429, 429])
             assert ends_well(held)
             assert statuses() == [200, 200]
         assert (statuses(), chat(a.http, "sk-few").status) == ([200, 200], 429)
@@ -66,7 +68,7 @@ def test_workers_share_counts_and_all_reload_on_a_hangup(stack, keys, tmp_path, 
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with stack.tiers() as tiers, gateway(tiers.address, keys, "--workers=2") as command:
         held = held_chat(stack, command.http, "sk-one")
-        until(lambda: len(list(tmp_path.glob("tokenport-*/*.prom"))) == 2)  # each worker's sign of life
+        wait_until(lambda: len(list(tmp_path.glob("tokenport-*/*.prom"))) == 2)  # each worker's sign of life
         command.process.send_signal(signal.SIGHUP)
         command.expect(r"(?s)Reloaded.*Reloaded")
         assert {chat(command.http, "sk-one").status for _ in range(20)} == {429}

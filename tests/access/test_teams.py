@@ -9,10 +9,11 @@ import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from tests.access.helpers import Held, chat, ends_well, held_chat, total, until
+from tests.access.helpers import Held, chat, ends_well, held_chat, total
 from tests.gateway.scripted import Http
 from tests.guard.stack import bearer
 from tests.guard.test_access import serving, site
+from tests.waiting import wait_until
 from tokenport import Client, OverloadedError, TokenportError
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
@@ -42,7 +43,7 @@ def logged(server, name, count):
     def lines():
         return [line for line in map(json.loads, server.log.read_text().splitlines()) if line.get("key") == name]
 
-    until(lambda: len(lines()) >= count)
+    wait_until(lambda: len(lines()) >= count)
     return lines()
 
 
@@ -123,10 +124,10 @@ def test_tokens_are_limited_over_both_ports_and_counted_once(server, stack):
 def test_an_answer_counts_while_it_runs_and_after_its_caller_has_left(server, stack):
     body = {"prompt": [5] * 4, "stream": True}
     held = Held(stack, lambda: server.http.open("POST", "/v1/completions", body, bearer("sk-leaver")))
-    until(lambda: server.http.send("POST", "/tokenize", {"prompt": "a"}, bearer("sk-leaver")).status == 429)
+    wait_until(lambda: server.http.send("POST", "/tokenize", {"prompt": "a"}, bearer("sk-leaver")).status == 429)
     held.caller.close()
-    until(lambda: total(server.http.get("/metrics").text, "key_tokens_total", key="leaver") == 5)
-    until(lambda: any(line["status"] == "CANCELLED" for line in logged(server, "leaver", 1)))
+    wait_until(lambda: total(server.http.get("/metrics").text, "key_tokens_total", key="leaver") == 5)
+    wait_until(lambda: any(line["status"] == "CANCELLED" for line in logged(server, "leaver", 1)))
     assert logged(server, "leaver", 1)[-1]["usage"] == {"prompt_tokens": 4, "completion_tokens": 1}
 
 
@@ -137,7 +138,7 @@ def test_a_name_is_counted_once_whichever_port_and_its_keys_keep_their_own_cache
         for key in ("sk-counted", "sk-plain"):  # the second may not pass for the first
             metadata = [("x-api-key", key), ("x-key-name", "counted")]
             InferenceServiceStub(channel).Generate(pb.GenerateRequest(token_ids={"ids": [5, 6]}), metadata=metadata)
-    until(lambda: total(server.http.get("/metrics").text, "key_requests_total", key="counted") >= 3)
+    wait_until(lambda: total(server.http.get("/metrics").text, "key_requests_total", key="counted") >= 3)
     page = server.http.get("/metrics").text
     assert total(page, "key_requests_total", key="counted") == 3
     assert total(page, "key_tokens_total", key="counted") == sum(usages) + 3

@@ -10,11 +10,10 @@ import torch
 
 from tests.adapters.making import answer, gap, lora, new_engine, save_adapter
 from tests.runners.driving import random_tokens, start
-from tests.runners.test_graphs import attend_from_tensors
+from tests.runners.test_graphs import capturable_kernels
 from tests.tiny_models import save_tiny_model, tiny_model
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.errors import StartupError
-from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.startup import loaded
 
@@ -39,7 +38,7 @@ def fused(base):
 
 
 def _on_torch(description, reader, *_):
-    kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
+    kernels = capturable_kernels()
     return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
 
 

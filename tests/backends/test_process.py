@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,10 +14,11 @@ import pytest
 import torch
 
 from tests.tiny_models import VOCAB, save_tiny_model
+from tests.waiting import wait_until
 from tokenport_server.backends import vitals
 from tokenport_server.backends.process import ProcessBackend
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
-from tokenport_server.errors import Reason, RequestError, StartupError
+from tokenport_server.errors import MemoryShortage, Reason, RequestError, StartupError
 from tokenport_server.options import EngineOptions
 
 ENDLESS = 2**20
@@ -40,13 +40,6 @@ def stand_in(monkeypatch, tmp_path):
     return stuck_child
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -54,9 +47,9 @@ def has_ended(process):
         return True
 
 
-def run(path, scenario, loop_factory=None, **options):
+def run(path, scenario, loop_factory=None, neighbours=None, **options):
     async def main():
-        backend = ProcessBackend(EngineOptions(path=str(path), **options))
+        backend = ProcessBackend(EngineOptions(path=str(path), **options), neighbours=neighbours)
         await backend.start()
         try:
             return await asyncio.wait_for(scenario(backend), 120)
@@ -132,6 +125,22 @@ def test_stopping_and_closing_give_up_the_only_seat():
 def test_a_failed_load_is_a_startup_error(path, message):
     with pytest.raises(StartupError, match=message):
         run(path, lambda backend: backend.ready(Vocabulary(10)))
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_cache_that_is_still_empty_keeps_its_memory_from_the_next_model_until_it_is_closed():
+    neighbours = set()
+
+    def ready(backend):
+        return backend.ready(Vocabulary(10))
+
+    async def load_another(backend):
+        await ready(backend)
+        await asyncio.to_thread(run, "second", ready, neighbours=neighbours)
+
+    with pytest.raises(MemoryShortage):
+        run("first", load_another, neighbours=neighbours, kv_cache_bytes=2**33)
+    assert run("second", ready, neighbours=neighbours).device == "cpu"
 
 
 @posix_only

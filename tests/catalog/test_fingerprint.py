@@ -1,7 +1,6 @@
 """Two replicas have one fingerprint exactly when they give the same answers."""
 
 import asyncio
-import json
 import shutil
 
 import pytest
@@ -12,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.adapters.making import lora, save_adapter
 from tests.gguf.files import byte_vocabulary
 from tests.runners.conftest import _one_torch_thread  # noqa: F401
-from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
+from tests.tiny_models import VOCAB, edit_json, save_tiny_model, tiny_model
 from tokenport_server.catalog.load_model import load_model
 from tokenport_server.errors import StartupError
 from tokenport_server.options import EngineInfo, EngineOptions, ModelOptions
@@ -59,10 +58,6 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def _set(file, **fields):
-    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
-
-
 def _retrain_one_weight(folder):
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     weights["model.layers.0.self_attn.o_proj.weight"][33, 41] += 1
@@ -83,10 +78,10 @@ def test_whatever_shapes_an_answer_changes_it(folder):
     found.append(_fingerprint(folder, {"generation_defaults": {"temperature": 0.25}}))
     for change in (
         lambda: _retrain_one_weight(folder),
-        lambda: _set(folder / "config.json", rms_norm_eps=0.01),
-        lambda: _set(folder / "generation_config.json", do_sample=True, top_k=3),
-        lambda: _set(folder / "generation_config.json", eos_token_id=[2, 7]),
-        lambda: _set(folder / "tokenizer_config.json", bos_token="<pad>", pad_token="<s>"),
+        lambda: edit_json(folder / "config.json", rms_norm_eps=0.01),
+        lambda: edit_json(folder / "generation_config.json", do_sample=True, top_k=3),
+        lambda: edit_json(folder / "generation_config.json", eos_token_id=[2, 7]),
+        lambda: edit_json(folder / "tokenizer_config.json", bos_token="<pad>", pad_token="<s>"),
         lambda: (folder / "chat_template.jinja").write_text("{{ messages[0].content }}"),
     ):
         change()
@@ -99,7 +94,7 @@ def test_whatever_shapes_an_answer_changes_it(folder):
 
 def test_replicas_of_other_sizes_and_in_other_places_share_it(folder, tmp_path):
     other = shutil.copytree(folder, tmp_path / "other")
-    _set(other / "config.json", transformers_version="4.0.0", _name_or_path="/elsewhere")
+    edit_json(other / "config.json", transformers_version="4.0.0", _name_or_path="/elsewhere")
     (other / "README.md").write_text("A model.")
     sizes = {"threads": 3, "context_length": 64, "kv_cache_bytes": 64, "max_sequences": 2, "tensor_parallel": 2}
     as_chosen = {"device": "cuda:1", "dtype": "bfloat16", "runner": "fused"}
@@ -112,7 +107,7 @@ def test_an_adapters_weights_and_settings_count(folder, tmp_path):
         save_adapter(tmp_path / "lora", tiny_model("llama"), lora(lora_alpha=alpha), seed)
         found.append(_fingerprint(tmp_path / "lora", {"base": str(folder)}))
     assert len(set(found)) == 4
-    _set(tmp_path / "lora/adapter_config.json", base_model_name_or_path="moved")
+    edit_json(tmp_path / "lora/adapter_config.json", base_model_name_or_path="moved")
     assert _fingerprint(tmp_path / "lora", {"base": str(folder)}) == found[-1]
 
 
@@ -136,9 +131,9 @@ def test_an_adapter_that_was_trained_on_a_quantized_base_says_so_on_another(fold
     adapter, trained_on = tmp_path / "lora", shutil.copytree(folder, tmp_path / "trained-on")
     save_adapter(adapter, tiny_model("llama"), lora())
     named = "org/Tiny-1B-bnb-4bit" if trace == "name" else str(trained_on)
-    _set(adapter / "adapter_config.json", base_model_name_or_path=named)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=named)
     if trace == "config":
-        _set(trained_on / "config.json", quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
+        edit_json(trained_on / "config.json", quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
     if trace == "card":
         (adapter / "README.md").write_text(_CARD)
     for quantize, warns in (None, True), ("q4", True), ("nf4", False):

@@ -13,14 +13,15 @@ from urllib.request import urlopen
 import grpc
 import psutil
 import pytest
+from aiohttp.test_utils import unused_port
 from dnslib.server import DNSLogger, DNSServer
 from dnslib.zoneresolver import ZoneResolver
 
 from tests.guard.stack import Certificates
 from tests.processes import Command
 from tests.programs import find_program
-from tests.replicas.cluster import wait_until
 from tests.replicas.synthetic import write_checkpoint
+from tests.waiting import wait_until
 from tokenport import Tls
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
@@ -134,7 +135,7 @@ class Servers(ExitStack):
         (folder / "other").mkdir()
         self._pem = Certificates.make(folder)
         self.files = {**vars(self._pem), "other-ca": Certificates.make(folder / "other").ca}
-        self._shared_port = _free_port()
+        self._shared_port = unused_port()
 
     def names(self):
         """Serve `NAME` by DNS, and return the variables that tell a driver so."""
@@ -171,7 +172,7 @@ class Servers(ExitStack):
 
     @contextmanager
     def absent(self):
-        yield Target(f"127.0.0.1:{_free_port()}")
+        yield Target(f"127.0.0.1:{unused_port()}")
 
     @contextmanager
     def name(self):
@@ -189,7 +190,7 @@ class Servers(ExitStack):
         """The same two behind HAProxy, which picks one for each call."""
         program = find_program("haproxy")
         with self.name() as behind:
-            config, port = self.folder / "haproxy.cfg", _free_port()
+            config, port = self.folder / "haproxy.cfg", unused_port()
             config.write_text(_HAPROXY.format(*behind.replicas, port=port))
             with subprocess.Popen([program, "-f", config]) as proxy:
                 try:
@@ -202,8 +203,3 @@ class Servers(ExitStack):
     def _replica(self, name, *arguments, **place):
         replica = Replica(self, self.folder / f"{name}.fault", *arguments, **place)
         return self._replicas.setdefault(name, replica).start()
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

@@ -21,7 +21,7 @@ from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from tests.client.servers import HOSTS, NAME, Target
-from tests.replicas.cluster import wait_until
+from tests.waiting import wait_until
 from tokenport._pool import finish
 from tokenport._pool.routing import Candidate, choose, conversation_key
 from tokenport._whole import WholeAnswer

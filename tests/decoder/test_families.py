@@ -1,7 +1,6 @@
 """Every family in the table, from the folder that transformers saves, with transformers and peft as the oracles."""
 
 import functools
-import json
 from dataclasses import replace
 
 import pytest
@@ -15,12 +14,14 @@ from tests.adapters.making import lora, new_engine, save_adapter
 from tests.decoder.cases import CASES, case_model, described
 from tests.runners.driving import describe_wrongly, own_logprobs, random_tokens, served_logprobs, start
 from tests.runners.test_repeatability import answer
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import edit_config, save_tiny_model
 from tokenport_server.decoder.description import Attention, Convolution, DeltaNet, Half, Linear, Router, find
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, TokenRequest
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.quantized import GROUP, quantize
+from tokenport_server.weights.quantized import mxfp4
+from tokenport_server.weights.saved import saved_source
 from tokenport_server.weights.source import ALL, held_source, split_experts
 
 TEXTS = [random_tokens(100), random_tokens(86, seed=1)]
@@ -122,8 +123,7 @@ def test_the_check_at_load_sees_each_kind_of_layer(saved, monkeypatch, caplog, n
 )
 def test_an_option_that_no_description_holds_is_named(tmp_path, caplog, name, option, value):
     case_model(name).save_pretrained(tmp_path)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {option: value}))
+    edit_config(tmp_path, **{option: value})
     try:
         assert start(tmp_path).info.runner != "fused"
     except StartupError:
@@ -217,8 +217,9 @@ def test_gpt_oss_loads_as_it_is_published_in_mxfp4(tmp_path, runner):
             model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
 
     change_weights(tmp_path, pack)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}))
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
     started = start(tmp_path, runner=runner)
     assert (started.info.runner, started.info.quantization) == (runner, "mxfp4")
+    expert = split_experts(saved_source(tmp_path, mxfp4.describe({})))["model.layers.0.mlp.experts.1.up_proj.weight"]
+    assert torch.equal(expert.widen(ALL).float(), expert.read(ALL).float())
     assert (served_logprobs(started, TEXTS) - own_logprobs(model, TEXTS)).abs().mean() < 0.01

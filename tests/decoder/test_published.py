@@ -9,8 +9,9 @@ from transformers import AutoConfig
 
 from tests.decoder.cases import case_model
 from tests.decoder.test_families import TEXTS, assert_fused, change_weights
-from tests.models.quantized.packing import edit_config, save
+from tests.models.quantized.packing import save
 from tests.runners.driving import own_logprobs, served_logprobs, start
+from tests.tiny_models import edit_config
 from tokenport_server.decoder.description import Attention, find
 from tokenport_server.fallback.checkpoint import Checkpoint
 from tokenport_server.startup.plan import plan_decoder

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.replicas.cluster import wait_until
+from tests.waiting import wait_until
 from tokenport._access.reloading import in_background
 from tokenport_gateway.core import lag
 from tokenport_gateway.core.lag import Lag

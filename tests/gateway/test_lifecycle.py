@@ -1,21 +1,18 @@
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, closing
 
 import pytest
 from click.testing import CliRunner
 
 from tests.gateway.scripted import Http, running_backend, running_gateway
+from tests.waiting import wait_until
 from tokenport_cli.gateway import gateway
 
 
 def wait_for_health(api, status):
-    deadline = time.monotonic() + 10
-    while api.get("/health").status != status:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: api.get("/health").status == status)
 
 
 def test_the_command_waits_for_a_backend_and_ends_with_its_stdin():

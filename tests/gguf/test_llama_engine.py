@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import time
 from contextlib import closing, contextmanager, nullcontext
 from urllib.request import Request, urlopen
 
@@ -19,6 +18,7 @@ from tests.gguf.files import write_model, write_small_model
 from tests.processes import SMALL_MODEL, Command
 from tests.programs import find_program
 from tests.tiny_models import VOCAB, tiny_model
+from tests.waiting import wait_until
 from tokenport_server.backends.llama.gaps import Gaps
 from tokenport_server.backends.llama.server import LlamaServer
 from tokenport_server.catalog.load_model import load_model
@@ -105,13 +105,6 @@ def refusal(path, **engine):
         asyncio.run(load_model(options, None))
     assert "\n" not in str(caught.value)
     return str(caught.value)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.slow
@@ -213,8 +206,8 @@ def test_what_it_cannot_do_is_refused_by_name(quick, options):
 def test_leaving_a_stream_frees_its_slot(llama):
     with llama.client.generate_stream("1, 2, 3,", max_tokens=1000, temperature=0, logit_bias={28: 100}) as stream:
         next(iter(stream))
-        eventually(lambda: any(slot["is_processing"] for slot in llama.ask("/slots")))
-    eventually(lambda: not any(slot["is_processing"] for slot in llama.ask("/slots")))
+        wait_until(lambda: any(slot["is_processing"] for slot in llama.ask("/slots")))
+    wait_until(lambda: not any(slot["is_processing"] for slot in llama.ask("/slots")))
     assert max(slot["next_token"][0]["n_decoded"] for slot in llama.ask("/slots") if "next_token" in slot) < 1000
 
 
@@ -248,7 +241,7 @@ def test_it_dies_with_a_killed_parent(installed, tiny):
     with running(tiny, "--engine", "llama.cpp") as run:
         child = run.llama
         run.command.process.kill()
-        eventually(lambda: not child.is_running())
+        wait_until(lambda: not child.is_running())
 
 
 @pytest.mark.parametrize("supervised", [True, False])

@@ -1,6 +1,5 @@
 """A chat's images become the tokens that transformers' processor makes of them."""
 
-import json
 import random
 import shutil
 
@@ -11,6 +10,7 @@ from safetensors.numpy import save_file
 
 from tests.images.checkpoints import FAMILIES, Checkpoint, token_request
 from tests.images.pictures import drawn, saved
+from tests.tiny_models import edit_json
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.catalog.load_model import layout_under
 from tokenport_server.errors import RequestError
@@ -85,8 +85,7 @@ def test_an_answer_does_not_go_on_without_the_images_that_it_began_with(text_lay
 def test_other_processors_have_other_fingerprints_and_share_no_cached_image(checkpoint, text_layer, tmp_path):
     copy = Checkpoint(shutil.copytree(checkpoint("gemma3").folder, tmp_path / "copy"), None, None)
     assert copy.served().fingerprint == text_layer("gemma3").fingerprint
-    file = copy.folder / "preprocessor_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"resample": 0}))
+    edit_json(file := copy.folder / "preprocessor_config.json", resample=0)
     assert copy.served().fingerprint != text_layer("gemma3").fingerprint
     before, after = (token_request(model, ("user", A)).images[0] for model in (text_layer("gemma3"), copy.served()))
     assert before.runs == after.runs

@@ -2,7 +2,6 @@
 
 import re
 import socket
-import time
 from contextlib import ExitStack, suppress
 
 import grpc
@@ -12,13 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.gateway.scripted import Http
 from tests.processes import Command
 from tests.replicas.batch import BODIES, Batch
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+from tests.waiting import wait_until
 
 
 def is_serving(address, service=""):

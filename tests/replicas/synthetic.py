@@ -119,9 +119,3 @@ class Fleet(AsyncExitStack):
         replica.backend.steps = steps
         self.push_async_callback(replica.stop)
         return replica
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)

@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 import tokenport
-from tests.replicas.synthetic import until
 from tests.replicas.test_pool import LONG, request, with_fleet
+from tests.waiting import until
 from tokenport._pool import Pool, PoolOptions, feed, generation
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub

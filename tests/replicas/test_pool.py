@@ -8,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 import tokenport
-from tests.replicas.synthetic import Fleet, until
+from tests.replicas.synthetic import Fleet
+from tests.waiting import until
 from tokenport._pool import Pool, PoolOptions, members
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.errors import Reason, RequestError

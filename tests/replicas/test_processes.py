@@ -9,7 +9,8 @@ import pytest
 
 from tests.gateway.scripted import Http
 from tests.processes import serve
-from tests.replicas.cluster import Cluster, is_serving, start_gateway, wait_until
+from tests.replicas.cluster import Cluster, is_serving, start_gateway
+from tests.waiting import wait_until
 from tokenport.v1 import inference_pb2 as pb
 from tokenport.v1.inference_pb2_grpc import InferenceServiceStub
 

@@ -7,8 +7,8 @@ import grpc
 import pytest
 
 import tokenport
-from tests.replicas.synthetic import until
 from tests.replicas.test_pool import LONG, lose_the_busy_one, request, with_fleet
+from tests.waiting import until
 from tokenport._pool import Pool, PoolOptions
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_server.backends.streams import Streams

@@ -2,8 +2,6 @@
 
 # ruff: noqa: F811
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from msgspec.structs import replace
@@ -11,12 +9,11 @@ from msgspec.structs import replace
 from tests.decoder.cases import case_model
 from tests.decoder.test_families import change_weights, saved, seeded  # noqa: F401
 from tests.runners.driving import own_logprobs, random_tokens, served_logprobs, start
-from tests.runners.test_graphs import attend_from_tensors
+from tests.runners.test_graphs import capturable_kernels
 from tests.runners.test_repeatability import answer
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.errors import StartupError
-from tokenport_server.kernels import reference
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.startup import loaded
 
@@ -29,7 +26,7 @@ def engine_of(started):
 
 
 def use_graphs(monkeypatch):
-    kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
+    kernels = capturable_kernels()
 
     def make_form(decoder, reader, *_):
         return GraphedDecoder(DeviceDecoder(decoder, reader, kernels), lambda: lambda step: step)

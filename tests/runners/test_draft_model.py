@@ -10,7 +10,7 @@ from msgspec import structs
 from tests.adapters.making import lora, save_adapter
 from tests.engine.simulation import drain, made
 from tests.runners.driving import start
-from tests.runners.test_graphs import attend_from_tensors
+from tests.runners.test_graphs import capturable_kernels
 from tests.runners.test_running_ahead import CONTEXT, FREE_ROWS, TIGHT, assert_same_within_rounding, requests
 from tests.text.matching import GRAMMARS, PIECES
 from tests.tiny_models import save_tiny_model
@@ -19,7 +19,6 @@ from tokenport_server.engine import drafts
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, Vocabulary
 from tokenport_server.errors import StartupError
-from tokenport_server.kernels import reference
 from tokenport_server.kernels.sampling import draw
 from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.runners.paged import FeedingRunner
@@ -75,7 +74,7 @@ def test_on_the_fused_cpu_path_no_bit_changes(files):
 
 def test_as_on_a_gpu_with_graphs_and_overlapping_steps(files, monkeypatch):
     def on_torch(description, reader, *_):
-        kernels = SimpleNamespace(**vars(reference) | {"attend": attend_from_tensors})
+        kernels = capturable_kernels()
         return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
 
     monkeypatch.setattr(loaded, "make_form", on_torch)

@@ -1,6 +1,5 @@
 """A second start maps the packed model and skips the check at load, but only where the first one's result holds."""
 
-import json
 import logging
 import re
 import subprocess
@@ -17,7 +16,7 @@ from tests.decoder.cases import case_model
 from tests.gguf.files import write_model
 from tests.models.quantized.packing import save_gptq
 from tests.runners.driving import random_tokens, served_logprobs, start
-from tests.tiny_models import save_tiny_model, tiny_model
+from tests.tiny_models import edit_config, save_tiny_model, tiny_model
 from tokenport_server.errors import StartupError
 from tokenport_server.files import packed
 from tokenport_server.startup import loading, packed_cache, progress, tiers
@@ -106,8 +105,7 @@ def test_a_slow_first_start_shows_its_progress(restart, monkeypatch, caplog):
 
 
 def other_config(folder, monkeypatch):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"rms_norm_eps": 0.01}))
+    edit_config(folder, rms_norm_eps=0.01)
 
 
 def other_weights(folder, monkeypatch):

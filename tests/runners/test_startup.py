@@ -1,6 +1,5 @@
 """What start-up reports, and the one line that it gives when a model cannot be served."""
 
-import json
 from pathlib import Path
 
 import psutil
@@ -9,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.runners.driving import random_tokens, served_logprobs, start
-from tests.tiny_models import VOCAB, save_tiny_model, tiny_model
+from tests.tiny_models import VOCAB, edit_config, save_tiny_model, tiny_model
 from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.options import EngineInfo
 from tokenport_server.startup import start as startup
@@ -19,11 +18,6 @@ from tokenport_server.startup import start as startup
 def folder(tmp_path):
     save_tiny_model(tmp_path, "llama")
     return tmp_path
-
-
-def edit_config(folder, **fields):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
 def assert_refused(folder, cause, **options):
@@ -44,6 +38,11 @@ def test_the_default_cache_holds_one_context_and_an_eighth(tmp_path, runner):
         kv_cache_tokens=576,
         kv_cache_bytes=576 * 2 * 2 * 2 * 32 * 4,  # tokens, layers, keys and values, heads, head_dim, bytes
     )
+
+
+def test_memory_that_other_caches_have_yet_to_fill_is_not_free(folder):
+    with pytest.raises(MemoryShortage):
+        start(folder, promised_bytes=psutil.virtual_memory().total)
 
 
 def test_a_bare_config_runs_on_random_weights(folder):

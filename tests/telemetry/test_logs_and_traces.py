@@ -10,8 +10,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from tests.gateway.scripted import HELLO, Backend, running_backend, running_gateway
-from tests.replicas.cluster import wait_until
 from tests.telemetry.reading import KEY, Scraped, complete, post
+from tests.waiting import wait_until
 from tokenport._pool import PoolOptions
 from tokenport.v1 import inference_pb2 as pb
 from tokenport_gateway.core import watch

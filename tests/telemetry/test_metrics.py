@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.scripted import CRASH, HELLO, running_backend
-from tests.replicas.cluster import start_gateway, wait_until
+from tests.replicas.cluster import start_gateway
 from tests.telemetry.reading import AUTH, Scraped, complete, post
+from tests.waiting import wait_until
 from tokenport import Client, TokenportError
 from tokenport_telemetry.metrics import Durations, histogram
 

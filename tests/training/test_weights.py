@@ -15,10 +15,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.access.helpers import until
 from tests.adapters.making import lora, peft_logprobs, save_adapter
 from tests.processes import serve
 from tests.tiny_models import VOCAB, tiny_model
+from tests.waiting import wait_until
 from tokenport import AsyncClient, AuthenticationError, Client, InvalidRequestError, Server, TokenportError
 from tokenport_server.text.stand_in import stand_in_tokenizer
 
@@ -212,7 +212,7 @@ def test_an_order_for_another_model_never_falls_to_the_default_one(server, clien
 
 def test_the_request_log_names_the_admin(client, saved):
     client.wake()
-    until(lambda: '"call": "WakeModel", "request_id": "", "key": "admin"' in saved.log.read_text())
+    wait_until(lambda: '"call": "WakeModel", "request_id": "", "key": "admin"' in saved.log.read_text())
     assert KEY not in saved.log.read_text()
 
 

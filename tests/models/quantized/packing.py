@@ -1,13 +1,12 @@
 """Checkpoints in each format's published layout. Each function leaves the model with the weights that it saved."""
 
-import json
-
 import numpy as np
 import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from tests.runners.driving import own_logprobs, random_tokens, served_logprobs
+from tests.tiny_models import edit_config
 
 TEXTS = [random_tokens(90), random_tokens(52, seed=1)]
 
@@ -30,11 +29,6 @@ def save(folder, model, settings, pack):
     model.config.save_pretrained(folder)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     edit_config(folder, quantization_config=settings)
-
-
-def edit_config(folder, **fields):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
 def round_groups(weight, bits, groups, symmetric=False):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.quantized.packing import edit_config, gap, gptq_tensors, save, save_awq, save_gptq, words
+from tests.models.quantized.packing import gap, gptq_tensors, save, save_awq, save_gptq, words
 from tests.runners.driving import start
 from tests.runners.test_startup import assert_refused
-from tests.tiny_models import tiny_model
+from tests.tiny_models import edit_config, tiny_model
 from tokenport_server.fallback import checkpoint
 from tokenport_server.fallback.checkpoint import Checkpoint
 

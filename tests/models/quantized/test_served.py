@@ -8,11 +8,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.models.quantized.packing import edit_config, save_awq, save_gptq
+from tests.models.quantized.packing import save_awq, save_gptq
 from tests.models.quantized.test_at_load import through_transformers
 from tests.models.quantized.test_checkpoints import save_compressed
 from tests.processes import Command
-from tests.tiny_models import tiny_model
+from tests.tiny_models import edit_config, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
