@@ -11,6 +11,7 @@ import transformers
 from tokenport_server.engine.messages import Sampling, TokenRequest, Vocabulary
 from tokenport_server.engine.sequence import Sequence
 from tokenport_server.engine.step import NO_TOKEN, Chunk
+from tokenport_server.kernels.cpu.scoring import score as cpu_score
 from tokenport_server.kernels.sampling import draw
 from tokenport_server.runners.paged import pack
 from tokenport_server.runners.sampler import Sampler, uniforms
@@ -189,6 +190,35 @@ def test_nan_fails_only_its_own_chunk():
     drawn, scored, innocent = sample(chunks, logits)
     assert drawn.token == scored.token == NO_TOKEN
     assert innocent == sample(chunks[2:], logits[4:])[0]
+
+
+@pytest.mark.parametrize("width", [3, WIDTH, 1000])
+@pytest.mark.parametrize("prompt_rows", [1, 3])
+def test_the_cpus_kernel_scores_as_torch_does(width, prompt_rows):
+    sampling, vocabulary = Sampling(logit_bias={0: 5.0}, presence_penalty=1.0), Vocabulary(width - 1, missing=(1,))
+    for counts in [(5,), (0, 20, 20), (1, None, 200)]:
+        each = [sequence([0, 2, 0], sampling=sampling, logprobs=count, score_prompt=count == 20) for count in counts]
+        chunks = [Chunk(one, 3 - prompt_rows, 3, prompt_rows) for one in each]
+        logits = 30 * torch.randn(len(chunks) * prompt_rows, width, generator=torch.Generator().manual_seed(width))
+        logits[:, 2] = -math.inf
+        found, expected = (
+            Sampler(vocabulary, draw, how).sample(chunks, logits.clone(), {}) for how in (cpu_score, None)
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.token == theirs.token
+            for a, b in zip(ours.scores, theirs.scores, strict=True):
+                assert (a.logprob, a.rank) == (pytest.approx(b.logprob, abs=1e-4), b.rank)
+                assert np.ravel(a.alternatives) == pytest.approx(np.ravel(b.alternatives), abs=1e-4)
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+@pytest.mark.parametrize("token", [0, WIDTH - 1])
+def test_the_cpus_kernel_fails_a_prompt_whose_logits_are_broken(fault, token):
+    logits = random_logits(2)
+    logits[0, token] = fault
+    chunks = [Chunk(sequence(logprobs=1), 0, 1, 1) for _ in logits]
+    broken, innocent = Sampler(Vocabulary(WIDTH), draw, cpu_score).sample(chunks, logits, {})
+    assert (broken.token, innocent.token) == (NO_TOKEN, None)
 
 
 def test_chunks_are_packed_end_to_end():

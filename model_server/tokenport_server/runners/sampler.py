@@ -23,7 +23,11 @@ from tokenport_server.runners.penalties import Penalties, apply_penalties, has_p
 
 # Takes logits [rows, vocab], which it may overwrite, and for each row (temperature, top_k, top_p, min_p, uniform).
 Draw = Callable[[torch.Tensor, NDArray[np.float64]], torch.Tensor]
+# A faster way to the table of `Sampler._score`, from raw logits, their targets, a term that hides tokens, and how many
+# alternatives are wanted.
+Tabulate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], torch.Tensor]
 
+_MOST_TABULATED = 128  # alternatives; for more, a sort is faster
 _KEY = struct.Struct("<qqq")
 
 
@@ -85,9 +89,9 @@ class Draws:
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary, draw: Draw) -> None:
+    def __init__(self, vocabulary: Vocabulary, draw: Draw, tabulate: Tabulate | None = None) -> None:
         self._vocabulary = vocabulary
-        self._draw = draw
+        self._draw, self._tabulate = draw, tabulate
         self._missing: torch.Tensor | None = None  # made once the device and the width are known
         self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
 
@@ -123,7 +127,7 @@ class Sampler:
         with torch.inference_mode():
             # Taken first, because scores are the model's own and drawing changes the logits.
             logprobs = {
-                how: select_rows(logits, [each.row for each in group]).log_softmax(-1)
+                how: self._set_aside(select_rows(logits, [each.row for each in group]), how, len(drawn_rows))
                 for how, group in scored.items()
                 if not how.processed
             }
@@ -137,6 +141,15 @@ class Sampler:
                 logprobs[how] = drawn_logprobs(select_rows(kept, places), settings[places], select_rows(drawn, places))
             tables = self._score(drawn, drawn_rows, scored, logprobs) if scored else []
             return Draws(sequences, drawn, outcomes, [outcomes[index] for index in drawing], tables)
+
+    def _is_tabulated(self, how: _Scoring) -> bool:
+        return self._tabulate is not None and not how.processed and how.alternatives <= _MOST_TABULATED
+
+    def _set_aside(self, logits: torch.Tensor, how: _Scoring, draws: int) -> torch.Tensor:
+        """Logprobs, or for `tabulate` the logits. Draws work in place only if they take all of a step's rows."""
+        if not self._is_tabulated(how):
+            return logits.log_softmax(-1)
+        return logits.clone() if len(logits) == draws else logits
 
     def _process(self, logits: torch.Tensor, sequences: list[Sequence], masks: dict[int, bytes]) -> NDArray[np.float64]:
         """Apply the penalties and the masks in place, and return the settings of the draw."""
@@ -201,7 +214,13 @@ class Sampler:
         tables = []
         for how in sorted(scored):
             group, values = scored[how], logprobs[how]
-            own = values.gather(1, select_rows(targets, [each.row for each in group])[:, None])
+            wanted = select_rows(targets, [each.row for each in group])
+            if self._tabulate and self._is_tabulated(how):
+                self._hide_unknown(hidden := values.new_zeros(1, values.shape[1]))
+                tables.append((group, self._tabulate(values, wanted, hidden[0], how.alternatives)))
+                tables[-1][1][:, 1] *= how.ranked
+                continue
+            own = values.gather(1, wanted[:, None])
             self._hide_unknown(values)
             rank = (values > own).sum(1, keepdim=True).float() + 1 if how.ranked else torch.zeros_like(own)
             best = values.topk(min(how.alternatives, values.shape[1]))

@@ -113,11 +113,14 @@ def start_runner(
     )
     if device.type == "cpu" and facts.runner == "fused":
         from tokenport_server.kernels.cpu.sampling import draw
+        from tokenport_server.kernels.cpu.scoring import score
 
         torch.set_num_threads(1)  # the decoder has its own threads
+        sampler = Sampler(vocabulary(), draw, score)
     else:
         from tokenport_server.kernels.sampling import draw
-    sampler = Sampler(vocabulary(), draw)
+
+        sampler = Sampler(vocabulary(), draw)
     if isinstance(model, OwnCacheModel):
         if has_tiers:
             _log.warning("No prefix is kept in host memory or a folder: the per-sequence runner has no prefix cache.")
