@@ -93,10 +93,10 @@ class Program:
 
 
 def build_program(decoder: Decoder, reader: Reader) -> Program:
-    return _Builder(decoder, reader).build()
+    return Builder(decoder, reader).build()
 
 
-class _Builder:
+class Builder:
     def __init__(self, decoder: Decoder, reader: Reader) -> None:
         self._decoder, self._reader, self._hidden = decoder, reader, decoder.hidden
         self._arena, self._program = Arena(), Program(reader.dtype)
@@ -128,6 +128,10 @@ class _Builder:
         head = embedding if decoder.head == decoder.embedding else self._pack(decoder.head)
         fields = {"scale": decoder.logit_scale, "softcap": decoder.logit_softcap}
         self._product(decoder.head, self._normed(decoder.final_norm, stream), "logits", head, **fields)
+        return self._seal()
+
+    def _seal(self) -> Program:
+        program = self._program
         program.instructions, program.length = self._arena.add(np.array(self._instructions)), len(self._instructions)
         program.arena = self._arena.seal()
         return program

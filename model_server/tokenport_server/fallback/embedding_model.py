@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenport_server.engine.encoding import Input
 from tokenport_server.errors import StartupError
+from tokenport_server.fallback.faster_layers import speed_up
 from tokenport_server.fallback.own_memory import copy_mapped_weights
 from tokenport_server.fallback.pooling import activation, load_layer, pool
 from tokenport_server.files.locating import read_settings
@@ -18,13 +19,17 @@ from tokenport_server.options import EngineOptions
 
 
 class Encoder:
-    def __init__(self, options: EngineOptions, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, options: EngineOptions, recipe: Recipe, device: torch.device, threads: int) -> None:
         self._recipe = recipe
         self._device = device
         self._layers = [load_layer(layer, Path(options.path), device) for layer in recipe.layers]
         if recipe.activation:
             self._layers.append(activation(recipe.activation))
         self.model = _load(options, device, with_head=not recipe.poolings)
+        self.fused = speed_up(self.model, threads)
+        if self.fused and recipe.poolings:
+            self.model.pooler = None  # only a head reads it
+        copy_mapped_weights(self.model)
         self._config = self.model.config.get_text_config()
         self._pad: int | None = getattr(self._config, "pad_token_id", None)
         self._takes_types = recipe.token_types and getattr(self._config, "type_vocab_size", 0) > 1
@@ -53,10 +58,13 @@ class Encoder:
         spans = torch.tensor([[each.pooled_from, len(each.tokens)] for each in inputs], device=self._device)
         places = torch.arange(width, device=self._device)
         real, past_prompt = places < spans[:, 1:], places >= spans[:, :1]
-        arguments = {"input_ids": padded([each.tokens for each in inputs], max(self._pad or 0, 0))}
+        arguments: dict[str, Any] = {"input_ids": padded([each.tokens for each in inputs], max(self._pad or 0, 0))}
         if self._takes_types:
             arguments["token_type_ids"] = padded([each.types for each in inputs], 0)
-        values = self.model(**arguments, attention_mask=real.long())[0].float()  # a head's logits, or the last states
+        arguments |= (
+            {"real": real, "first_only": not self._recipe.poolings} if self.fused else {"attention_mask": real.long()}
+        )
+        values = self.model(**arguments)[0].float()  # a head's logits, or the last states
         if self._recipe.poolings:
             values = torch.cat([pool(name, values, real & past_prompt) for name in self._recipe.poolings], 1)
         for layer in self._layers:
@@ -92,7 +100,6 @@ def _load(options: EngineOptions, device: torch.device, *, with_head: bool) -> A
     # Only a head reads BERT's own pooler, so embedders are often saved without it.
     if absent := sorted(name for name in report["missing_keys"] if with_head or not name.startswith("pooler.")):
         raise StartupError(f"{options.path} lacks {len(absent)} of its model's weights, such as {absent[0]}.")
-    copy_mapped_weights(model)
     return model
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import GELUTanh
 
+from tokenport_server.fallback.packed_linear import PackedLinear
+
 _ATTENTION = "tokenport_tower"
 _SCORES = 2**20  # at a time, which stay in the processor's cache
 _FEWEST_QUERIES = 256  # that share a pass over the keys
@@ -23,22 +25,9 @@ def tune(model: nn.Module) -> None:
         fused = {layer: gelu for layer, gelu in _MLPS if type(children.get(gelu)) is GELUTanh}
         for name, child in children.items():
             if type(child) is nn.Linear:
-                setattr(module, name, _PackedLinear(child, with_gelu=name in fused))
+                setattr(module, name, PackedLinear(child, with_gelu=name in fused))
                 if name in fused:
                     setattr(module, fused[name], nn.Identity())
-
-
-class _PackedLinear(nn.Module):
-    """Its weights are in oneDNN's own layout, to which each call would otherwise copy them."""
-
-    def __init__(self, linear: nn.Linear, with_gelu: bool) -> None:
-        super().__init__()
-        self.in_features, self.bias = linear.in_features, linear.bias
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 1024)
-        self._activation: tuple[str, list[float], str] = ("gelu", [], "tanh") if with_gelu else ("none", [], "")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *self._activation)
 
 
 def _attend(

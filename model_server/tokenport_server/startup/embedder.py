@@ -9,6 +9,7 @@ from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memo
 from tokenport_server.fallback.embedding_model import Encoder
 from tokenport_server.files.recipe import Recipe
 from tokenport_server.hardware import choose_device, count_threads, dtype_name
+from tokenport_server.heap import release_memory
 from tokenport_server.options import EngineInfo, EngineOptions
 from tokenport_server.startup.capacity import choose_context
 
@@ -19,9 +20,12 @@ _GPU_STEP_TOKENS = 16_384
 def start_encoder(options: EngineOptions, recipe: Recipe) -> tuple[EncodingEngine, EngineInfo]:
     """Load the model, or raise StartupError."""
     device = choose_device(options.device)
-    torch.set_num_threads(options.threads or count_threads())
+    torch.set_num_threads(threads := options.threads or count_threads())
     try:
-        encoder = Encoder(options, recipe, device)
+        encoder = Encoder(options, recipe, device, threads)
+        release_memory()  # of the layers that were replaced
+        if encoder.fused:
+            torch.set_num_threads(1)  # the kernels have their own threads
         output_size = encoder([Input([1, 2], [0, 0])]).shape[1]
         vocab_size = encoder.model.get_input_embeddings().weight.shape[0]
     except StartupError:
