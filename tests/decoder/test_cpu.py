@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -191,6 +192,15 @@ def test_layers_that_are_empty_get_no_cache():
     decoder, reader = described(case_model("llama"))
     second = type(decoder)(decoder.embedding, ((), decoder.layers[1]), decoder.final_norm, decoder.head)
     assert 2 * ready(second, reader).cache_layout().token_bytes == ready(decoder, reader).cache_layout().token_bytes
+
+
+def test_the_cache_takes_its_memory_only_as_it_fills():
+    form = form_of(case_model("llama", num_attention_heads=16, num_key_value_heads=16, head_dim=32))
+    run(form, (0, 0, 40))
+    form.allocate(Capacity(blocks=512, context_length=LONG, sequences=3, rows=64))
+    before = psutil.Process().memory_info().rss
+    run(form, (0, 0, 40))
+    assert psutil.Process().memory_info().rss - before < form.cache_layout().token_bytes * 512 * BLOCK_SIZE / 10
 
 
 @pytest.mark.parametrize(("bits", "units"), [(0, 250), (4, 224)])

@@ -87,7 +87,7 @@ class CpuDecoder:
         program, rows = self._program, capacity.rows
         cache_format = BYTE_PAIRS if capacity.eight_bit else self._cache_format
         self._caches = [
-            zeros((heads, capacity.blocks_of(window), block_bytes(cache_format, dim)), np.uint8)
+            zeros((heads, capacity.blocks_of(window), block_bytes(cache_format, dim)), np.uint8, sparse=True)
             for window, heads, dim in program.caches.values()
         ]
         self._buffers: dict[str, NDArray[np.float32]] = {}
