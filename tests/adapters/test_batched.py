@@ -10,11 +10,9 @@ import torch
 
 from tests.adapters.making import answer, gap, lora, new_engine, save_adapter
 from tests.runners.driving import random_tokens, start
-from tests.runners.test_graphs import capturable_kernels
+from tests.runners.graphed import graphed_form
 from tests.tiny_models import save_tiny_model, tiny_model
-from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.errors import StartupError
-from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.startup import loaded
 
 _CONFIGS = [
@@ -37,15 +35,10 @@ def fused(base):
     return start(base.folder)
 
 
-def _on_torch(description, reader, *_):
-    kernels = capturable_kernels()
-    return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
-
-
 @pytest.mark.parametrize("runner", ["fused", "fused on torch", "paged", "per-sequence"])
 def test_four_adapters_and_their_base_share_a_batch_and_answer_as_alone(base, four, runner, monkeypatch):
     if runner == "fused on torch":  # as on a GPU, where steps with adapters have graphs of their own
-        monkeypatch.setattr(loaded, "make_form", _on_torch)
+        monkeypatch.setattr(loaded, "make_form", graphed_form)
     started = start(base.folder, runner=runner.split()[0], step_tokens=48)
     assert started.info.runner == runner.split()[0]
     digests = ["", *map(started.adapters.load, four.folders)]

@@ -11,14 +11,13 @@ import torch
 from tests.images.checkpoints import FAMILIES, token_request
 from tests.images.pictures import drawn, saved
 from tests.runners.driving import start
-from tests.runners.test_graphs import capturable_kernels
+from tests.runners.graphed import graphed_form
 from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import PromptRead
 from tokenport_server.hardware import has_fast_bfloat16
 from tokenport_server.images.encoder import ImageEncoder
 from tokenport_server.kernels import reference
-from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.startup import loaded
 
 A, B = drawn(), drawn(70, 110, seed=1)
@@ -77,7 +76,7 @@ def test_two_images_have_transformers_logprobs_on_a_cpu_however_they_are_chunked
 def test_two_images_have_transformers_logprobs_on_the_device_form(checkpoint, text_layer, monkeypatch, name):
     def make_form(decoder, reader, *_, **__):
         if name.startswith("qwen"):  # its answer's positions must reach the graphs, which here run their step again
-            return GraphedDecoder(DeviceDecoder(decoder, reader, capturable_kernels()), lambda: lambda step: step)
+            return graphed_form(decoder, reader)
         return DeviceDecoder(decoder, reader, reference)
 
     monkeypatch.setattr(loaded, "make_form", make_form)

@@ -53,7 +53,7 @@ def test_the_same_under_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("capability", [89, 90, 120])
 def test_the_kernels_of_an_fp8_cache_fit_each_architecture_that_has_it(compile_for, capability):  # noqa: F811
     compiled, batch = compile_for(capability), batch_of([(0, 1), (0, 2)])
     cache = empty(1, BLOCK_SIZE, 8, 128, dtype=torch.float8_e4m3fn)

@@ -9,12 +9,10 @@ from msgspec.structs import replace
 from tests.decoder.cases import case_model
 from tests.decoder.test_families import change_weights, saved, seeded  # noqa: F401
 from tests.runners.driving import own_logprobs, random_tokens, served_logprobs, start
-from tests.runners.test_graphs import capturable_kernels
+from tests.runners.graphed import graphed_form
 from tests.runners.test_repeatability import answer
-from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.errors import StartupError
-from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.startup import loaded
 
 LONG = seeded(8 * random_tokens(50), seed=7, max_tokens=40)
@@ -26,12 +24,7 @@ def engine_of(started):
 
 
 def use_graphs(monkeypatch):
-    kernels = capturable_kernels()
-
-    def make_form(decoder, reader, *_):
-        return GraphedDecoder(DeviceDecoder(decoder, reader, kernels), lambda: lambda step: step)
-
-    monkeypatch.setattr(loaded, "make_form", make_form)
+    monkeypatch.setattr(loaded, "make_form", graphed_form)
 
 
 @pytest.mark.parametrize(

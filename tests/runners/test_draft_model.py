@@ -10,17 +10,15 @@ from msgspec import structs
 from tests.adapters.making import lora, save_adapter
 from tests.engine.simulation import drain, made
 from tests.runners.driving import start
-from tests.runners.test_graphs import capturable_kernels
+from tests.runners.graphed import graphed_form
 from tests.runners.test_running_ahead import CONTEXT, FREE_ROWS, TIGHT, assert_same_within_rounding, requests
 from tests.text.matching import GRAMMARS, PIECES
 from tests.tiny_models import save_tiny_model
-from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine import drafts
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, Vocabulary
 from tokenport_server.errors import StartupError
 from tokenport_server.kernels.sampling import draw
-from tokenport_server.runners.graphs import GraphedDecoder
 from tokenport_server.runners.paged import FeedingRunner
 from tokenport_server.runners.sampler import Sampler
 from tokenport_server.startup import loaded
@@ -73,11 +71,7 @@ def test_on_the_fused_cpu_path_no_bit_changes(files):
 
 
 def test_as_on_a_gpu_with_graphs_and_overlapping_steps(files, monkeypatch):
-    def on_torch(description, reader, *_):
-        kernels = capturable_kernels()
-        return GraphedDecoder(DeviceDecoder(description, reader, kernels), lambda: lambda step: step)
-
-    monkeypatch.setattr(loaded, "make_form", on_torch)
+    monkeypatch.setattr(loaded, "make_form", graphed_form)
     started, asked = start_both(files)
     runner = FeedingRunner(started.runner._model, Sampler(Vocabulary(len(PIECES)), draw), started.adapters.slots)
     plain, _ = answers(started, runner, asked[:2], None)

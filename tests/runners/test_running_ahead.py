@@ -9,10 +9,9 @@ from msgspec import structs
 from tests.adapters.making import lora, save_adapter
 from tests.engine.simulation import drain
 from tests.runners.driving import start
-from tests.runners.test_graphs import capturable_kernels
+from tests.runners.graphed import graphed_form
 from tests.text.matching import AS_TEXT, END, ENDS, GRAMMARS, PIECES
 from tests.tiny_models import save_tiny_model
-from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.loop import Engine
 from tokenport_server.engine.messages import Sampling, ThoughtBudget, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.engine.scheduler import Limits
@@ -117,8 +116,7 @@ def test_as_on_a_gpu_with_graphs_and_tokens_that_stay_on_the_device(files, monke
             return super().forward(batch)
 
     def on_torch(description, reader, *_):
-        kernels = capturable_kernels()
-        decoders.append(Watched(DeviceDecoder(description, reader, kernels), lambda: lambda step: step))
+        decoders.append(graphed_form(description, reader, kind=Watched))
         return decoders[-1]
 
     monkeypatch.setattr(loaded, "make_form", on_torch)
