@@ -1,4 +1,3 @@
-set -e
 grpcurl -plaintext 127.0.0.1:50051 describe tokenport.v1.InferenceService
 grpcurl -plaintext 127.0.0.1:50051 grpc.health.v1.Health/Check
 grpcurl -plaintext -d '{"prompt": "The capital of France is", "max_tokens": 4}' \

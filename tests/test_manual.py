@@ -46,4 +46,4 @@ def test_an_example_is_shown_as_it_is_and_runs(name, served, capfd):
         assert capfd.readouterr().out.strip()
     else:
         find_program(name.removesuffix(".sh"))
-        assert re.search(b'"finish_?[rR]eason"', subprocess.check_output([find_program("sh"), "-c", code]))
+        assert re.search(b'"finish_?[rR]eason"', subprocess.check_output([find_program("sh"), "-ec", code]))
