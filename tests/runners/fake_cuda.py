@@ -4,6 +4,7 @@ Fake tensors refuse most mixtures of devices by themselves. `FakeGpu` notes the 
 Installing it patches torch for good, so it needs a process of its own.
 """
 
+import gc
 import traceback
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -14,10 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
 
 aten = torch.ops.aten
 GIB = 2**30
+_TARGET = GPUTarget("cuda", 90, 32)
 
 _COPIES = {aten._to_copy, aten.copy_}
 _READS = {aten._local_scalar_dense, aten.is_nonzero, aten.item, aten.equal}
@@ -63,9 +67,11 @@ def _block(*_, **__):
     return nullcontext()
 
 
-def _returning(instance):
-    """A class, since libraries write these names in annotations."""
-    return type("StandIn", (), {"__new__": lambda *_, **__: instance})
+class _Stream:
+    __init__ = wait_stream = _nothing
+
+    def record_event(self):
+        return SimpleNamespace(synchronize=_nothing)
 
 
 class _Graph:
@@ -86,6 +92,7 @@ class FakeGpu(TorchDispatchMode):
         super().__init__()
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._fake.may_turn_const = lambda _: False  # a tensor of one element would be computed for real
+        self._translated = set()
         self.reset()
 
     def reset(self, dtype=torch.bfloat16):
@@ -95,14 +102,16 @@ class FakeGpu(TorchDispatchMode):
         self.largest_tensor = 80 * GIB  # bytes: a larger one runs out of memory
         self.broken = False
         self._compiled, self._graph = set(), None
+        self._eager_streams = []  # that work was queued on outside a capture
 
     def install(self):
-        stream = SimpleNamespace(wait_stream=_nothing, record_event=lambda: SimpleNamespace(synchronize=_nothing))
+        default_stream = _Stream()
         for name, stand_in in {
             **dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "graph_pool_handle"), _nothing),
-            **dict.fromkeys(("device", "device_of", "stream"), _block),
-            "Stream": _returning(stream),
-            "current_stream": lambda *_: stream,
+            **dict.fromkeys(("device", "device_of"), _block),
+            "Stream": _Stream,
+            "stream": lambda stream: nullcontext(self._eager_streams.append(stream)),
+            "current_stream": lambda *_: default_stream,
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "current_device": lambda: 0,
@@ -121,7 +130,7 @@ class FakeGpu(TorchDispatchMode):
         FakeTensor.data_ptr = lambda tensor: (1 << 20) + tensor.storage_offset() * tensor.element_size()
 
         triton.runtime.driver._active = SimpleNamespace(
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: _TARGET,
             get_current_device=lambda: 0,
             get_current_stream=lambda _: 0,
         )
@@ -201,15 +210,22 @@ class FakeGpu(TorchDispatchMode):
                 self._fault(f"{name}'s {pointer} is {tensor.dtype} on {tensor.device}, with strides {tensor.stride()}")
         self._note_reads(tensors.values())
 
-    def _compile(self, *, key, fn, **_):
+    def _compile(self, *, key, fn, compile, **_):
         """Triton calls this in place of its compiler, with all that a compiled kernel would depend on."""
         if (fn.name, key) not in self._compiled and (self.serving or self._graph):
             self._fault(f"{fn.name} is compiled late")
         self._compiled.add((fn.name, key))
+        if (fn.name, key) not in self._translated:
+            _translate(ASTSource(fn.jit_function, compile["signature"], compile["constants"], *compile["configs"]))
+            self._translated.add((fn.name, key))
         return True
 
     @contextmanager
-    def _capture(self, graph, **_):
+    def _capture(self, graph, stream=None, **_):
+        if gc.isenabled():
+            self._fault("the collector may destroy another graph during a capture")
+        if stream in self._eager_streams:
+            self._fault("a graph's cuBLAS workspace may lie outside its pool")
         self._graph = graph
         try:
             yield
@@ -227,6 +243,15 @@ class FakeGpu(TorchDispatchMode):
 
     def _fault(self, message):
         self.faults.append(f"{message} at {_place()}")
+
+
+def _translate(source):
+    """The compiler's first pass, which refuses types and branches that the interpreter lets pass."""
+    backend, context = make_backend(_TARGET), ir.context()
+    options = backend.parse_options({})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    source.make_ir(_TARGET, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
 
 
 def _is_fake(tensor):

@@ -1,15 +1,19 @@
 """The whole device path, from the load to the draw, on a GPU that is not there. test_fake_cuda.py runs this file."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from transformers import modeling_utils
 
 from tests.decoder.cases import CASES, case_model
 from tests.runners.driving import random_tokens, start
 from tests.runners.fake_cuda import FakeGpu
-from tests.tiny_models import VOCAB
+from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.backends.worker import make_engine
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.errors import MemoryShortage, StartupError
@@ -24,6 +28,7 @@ SAMPLINGS = [
     Sampling(top_k=4, top_p=0.9, presence_penalty=1, logit_bias={7: 1.0}),
 ]
 QUICK = ["llama", "gpt_oss", "gemma4_text"]
+CONFIGS = Path(__file__).parents[2] / "benchmarks/configs"
 
 
 @pytest.fixture(scope="session")
@@ -46,10 +51,14 @@ def gpu(installed, monkeypatch):
 
 @pytest.fixture
 def started(gpu, tmp_path, monkeypatch):
-    """Gives a function that starts a case on the GPU."""
+    """Gives a function that starts a case on the GPU, or one of the benchmarks' configs."""
 
     def begin(name="llama", fields=None, runner="fused", **options):
-        case_model(name, dtype=torch.bfloat16, **fields or {}).save_pretrained(tmp_path)
+        if name in CASES:
+            case_model(name, dtype=torch.bfloat16, **fields or {}).save_pretrained(tmp_path)
+        else:
+            config = json.loads((CONFIGS / name / "config.json").read_text())
+            (tmp_path / "config.json").write_text(json.dumps(config | fields))
         settings = {"device": "cuda", "max_sequences": 8, "step_tokens": 384, "runner": runner} | options
         with gpu, monkeypatch.context() as patch:
             if options.get("random_weights"):  # a fake tensor ignores its generator
@@ -110,6 +119,27 @@ def test_every_case_is_served_with_no_fault(gpu, started, name):
 @pytest.mark.parametrize("name", ["glm4_moe", "qwen3_next"])
 def test_each_option_is_served_with_no_fault(gpu, started, name, options):
     assert_serves_a_crowd(gpu, started(name, {"tie_word_embeddings": True}, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *(("llama-3.1-8b", each) for each in ({}, {"quantize": "fp8"}, {"quantize": "q4"}, {"repeatable": True})),
+        ("qwen3-30b-a3b", {}),
+        ("qwen3.5-9b", {}),
+    ],
+    ids=str,
+)
+def test_what_make_gpu_times_is_served_with_no_fault_at_its_real_widths(gpu, started, monkeypatch, name, options):
+    small_probe = probe.Probe(tiny_model("llama"), None)  # transformers' own layers would take gigabytes
+    monkeypatch.setattr(loading, "reference_probe", lambda *_: small_probe)
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3.5" in name else {"num_hidden_layers": 1}
+    begun = started(name, layers, random_weights=True, max_sequences=256, step_tokens=8192, **options)
+    ends = serve(gpu, new_engine(begun), [request(70, number, sampling=Sampling()) for number in range(256)])
+    assert {event.finish for event in ends} == {"length"}
+    assert gpu.replayed
+    assert not Counter(gpu.faults)
 
 
 @pytest.mark.slow
@@ -201,6 +231,14 @@ def test_repeatable_is_refused_where_it_would_not_hold(started):
         started(runner="per-sequence", repeatable=True, device="cpu")
 
 
+def capture_on_a_used_stream(x):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x @ x.T
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+        x @ x.T
+
+
 @pytest.mark.parametrize(
     ("mistake", "fault"),
     [
@@ -211,6 +249,8 @@ def test_repeatable_is_refused_where_it_would_not_hold(started):
         (lambda x: x @ x.float().T, "mixes dtypes"),
         (lambda x: rowwise.mean_squares(x.half(), (2, 2), (2, 2)), "qkv is torch.float16"),
         (lambda x: rowwise.mean_squares(x, (1, 2), (2, 2)), "compiled late"),
+        (capture_on_a_used_stream, "may destroy another graph"),
+        (capture_on_a_used_stream, "workspace may lie outside"),
     ],
 )
 def test_the_fake_gpu_notices(gpu, mistake, fault):
@@ -218,3 +258,16 @@ def test_the_fake_gpu_notices(gpu, mistake, fault):
     with gpu, torch.inference_mode():
         mistake(torch.empty(3, 4, dtype=torch.bfloat16, device="cuda"))
     assert any(fault in each for each in gpu.faults)
+
+
+@triton.jit
+def _changes_a_type_in_a_loop(x):
+    total = 0
+    for index in range(4):
+        total += tl.load(x + index)
+    tl.store(x, total)
+
+
+def test_the_fake_gpu_refuses_a_kernel_that_only_the_interpreter_would_take(gpu):
+    with gpu, pytest.raises(triton.CompilationError, match="Loop-carried"):
+        _changes_a_type_in_a_loop[(1,)](torch.empty(4, device="cuda"))

@@ -10,9 +10,14 @@ from tests.decoder.cases import case_model, described
 from tests.decoder.device_checks import GAP, SHRINKING, adapted, batches_of, largest_gap
 from tests.kernels.batches import slots_of
 from tests.kernels.checks import plain_attention
+from tests.runners.driving import new_sequence
 from tokenport_server.decoder.device import DeviceDecoder
+from tokenport_server.engine.blocks import blocks_for
+from tokenport_server.engine.step import Chunk
 from tokenport_server.kernels import reference
+from tokenport_server.kernels.device_batch import SPARE_TILES, DeviceBatch, buffer_size
 from tokenport_server.runners.graphs import GraphedDecoder, with_graphs
+from tokenport_server.runners.paged import pack
 
 SIZES = [32, 16, 8, 4, 2, 1]
 
@@ -110,3 +115,15 @@ def test_an_adapter_whose_graphs_do_not_fit_is_refused_and_the_others_go_on():
 def test_a_decoder_that_cannot_be_captured_is_left_as_it_is():
     decoder = DeviceDecoder(*described(case_model("llama")), reference)
     assert with_graphs(decoder) is decoder
+
+
+def test_one_long_context_adds_only_its_own_blocks_to_a_step_and_is_split():
+    def decoding(lengths):
+        sequences = [new_sequence([1] * length, blocks=range(blocks_for(length))) for length in lengths]
+        return pack([Chunk(each, len(each.tokens) - 1, len(each.tokens), 1) for each in sequences])
+
+    short, long = decoding([64] * 256), decoding([64] * 255 + [128_000])
+    assert buffer_size(long) - buffer_size(short) <= blocks_for(128_000)
+    (row, _, splits), (*_, others) = DeviceBatch.of(long, "cpu").merges[:2].tolist()
+    assert (row, others) == (255, 0)
+    assert splits > SPARE_TILES * 0.8

@@ -1,7 +1,9 @@
 """Decode steps replayed as CUDA graphs, which spares the host some hundreds of launches a step."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -168,14 +170,25 @@ class _CudaCapture:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, step: Step) -> Step:
-        with torch.cuda.device(self._device):
-            # A first run compiles the kernels and gives cuBLAS its workspace, neither of which can be captured.
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step()
-            torch.cuda.synchronize()
+        with torch.cuda.device(self._device), _no_garbage_collection():
+            # A first run compiles the kernels and starts cuBLAS, neither of which can be captured. It stays off the
+            # capture's stream, so that this stream's cuBLAS workspace comes from the pool, which lasts as long as any
+            # of the graphs. torch may free that workspace when it destroys one graph, while the others still use it.
+            step()
             graph = torch.cuda.CUDAGraph()
             # Other threads of a program that embeds the server may go on using the GPU meanwhile.
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                 step()
         return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying an unreachable graph or kernel in the middle of a capture would make the capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
