@@ -30,6 +30,18 @@ def few_programs(monkeypatch):
     monkeypatch.setattr(floors, "_BLOCK", 2048)
 
 
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter takes a loop's bound with `int(array)`, which numpy refuses from 2.4 on."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_bounds)
+
+
 @pytest.fixture
 def device():
     return "cpu"
@@ -44,6 +56,17 @@ class TestKernels(TritonChecks):
             return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
         monkeypatch.setattr(interpreter, "_convert_float", round_to_fp8)
+
+        def scaled_mm(a, b, a_scales, b_scales, bias, out_dtype, use_fast_accum):
+            """torch 2.11 has no scale for each row on a CPU. The assertions are what its CUDA kernel asks for."""
+            assert a.is_contiguous()
+            assert b.T.is_contiguous()
+            assert not any(size % 16 for size in b.shape)
+            assert (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1]))
+            assert all(each.dtype == torch.float32 and each.is_contiguous() for each in (a_scales, b_scales))
+            return (a.float() @ b.float() * a_scales * b_scales + (0 if bias is None else bias)).to(out_dtype)
+
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
 
     @pytest.fixture
     def kernels(self):
