@@ -7,6 +7,7 @@ fast, so this is the hardest case for all that is above it, which is real.
 """
 
 import argparse
+import gc
 import os
 import random
 import shlex
@@ -29,6 +30,7 @@ _WORKLOADS = Workload(1, 128, 128), Workload(256, 512, 256), Workload(256, 16, 5
 
 
 def served_rate(url: str, work: Workload, vocabulary: int) -> float:
+    gc.freeze()  # or the callers would all pause while a full collection walks torch and transformers
     report = load.run(load.Target(url), load.Workload(work.streams, work.streams, work.input, work.output, vocabulary))
     if report.output_tokens != work.streams * work.output:
         raise RuntimeError(f"{url} made {report.output_tokens:,} tokens for {work}: {report.errors}")

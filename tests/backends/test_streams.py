@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -36,7 +37,7 @@ def overload(monkeypatch, paced_rate):
 
 
 @pytest.mark.parametrize(("tokens_a_second", "shares"), [(19_900, False), (30_000, True)])
-async def test_tokens_share_messages_only_past_the_load_that_a_gateway_relays(monkeypatch, tokens_a_second, shares):
+async def test_tokens_share_messages_past_the_load_that_a_gateway_relays(monkeypatch, tokens_a_second, shares):
     monkeypatch.setattr(streams_module, "monotonic", lambda: now)
     streams, now, held = Streams(lambda _: None), 0, False
     first, *_ = (streams.open(REQUEST) for _ in range(256))
@@ -47,6 +48,84 @@ async def test_tokens_share_messages_only_past_the_load_that_a_gateway_relays(mo
         held |= await is_waiting(read)
         read.cancel()
     assert held == shares
+
+
+class Crowd:
+    """Ten streams on a clock that stands still. Each reader passes a message on at once, unless it is `stuck`."""
+
+    def __init__(self):
+        self.streams, self.stuck = Streams(lambda _: None), range(0)
+        self.messages = [[] for _ in range(10)]
+        self.readers = [asyncio.create_task(self._read(index, self.streams.open(REQUEST))) for index in range(10)]
+
+    async def _read(self, index, stream):
+        while True:
+            self.messages[index].append([event.token for event in await stream.read()])
+            if index in self.stuck:
+                await asyncio.Future()
+
+    async def settle(self):
+        await is_waiting(self.readers[0])
+
+    def step(self, token):
+        step(self.streams, *((index, TokenMade(0, token)) for index in range(10)))
+
+    async def steps(self, *tokens):
+        for token in tokens:
+            await self.settle()
+            self.step(token)
+        await self.settle()
+
+
+@pytest.fixture
+async def crowd(monkeypatch):
+    monkeypatch.setattr(streams_module, "monotonic", lambda: 0)
+    monkeypatch.setattr(streams_module, "_PACED_MESSAGES_A_SECOND", 1e-3)  # so tokens that are held stay so
+    crowd = Crowd()
+    yield crowd
+    for reader in crowd.readers:
+        reader.cancel()
+
+
+@pytest.mark.parametrize(("stuck", "messages"), [(0, [[1], [2], [3]]), (5, [[1], [2], [3]]), (6, [[1]])])
+async def test_below_that_load_tokens_wait_only_if_most_readers_are_behind(crowd, stuck, messages):
+    crowd.stuck = range(stuck)
+    await crowd.steps(1, 2, 3)
+    assert crowd.messages[-1] == messages
+
+
+async def test_tokens_wait_if_steps_come_faster_than_the_event_loop_sends_them(crowd):
+    await crowd.settle()
+    crowd.step(1)
+    crowd.step(2)
+    await crowd.steps(3)
+    assert crowd.messages == [[[1, 2]]] * 10
+
+
+async def test_readers_that_stay_stalled_hold_the_others_back_once(crowd, monkeypatch):
+    monkeypatch.setattr(streams_module, "_PACED_MESSAGES_A_SECOND", 5000)
+    crowd.stuck = range(9)
+    await crowd.steps(1)
+    monkeypatch.setattr(streams_module, "_PACED_MESSAGES_A_SECOND", 1e-3)
+    await crowd.steps(2)
+    while len(crowd.messages[-1]) < 2:  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+    await crowd.steps(3, 4)
+    assert crowd.messages[-1] == [[1], [2], [3], [4]]
+
+
+@pytest.mark.parametrize(("requests", "waits"), [(0, []), (3, [0.014]), (500, [0.258])])
+async def test_new_requests_put_held_tokens_off_up_to_a_limit(crowd, monkeypatch, requests, waits):
+    monkeypatch.setattr(streams_module, "_PACED_MESSAGES_A_SECOND", 5000)
+    await crowd.settle()
+    crowd.streams.open(REQUEST)  # nothing is held yet
+    crowd.step(1)
+    crowd.step(2)
+    timers = []
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda wait, _: timers.append(wait) or Mock())
+    for _ in range(requests):
+        crowd.streams.open(REQUEST)
+    assert timers[-1:] == pytest.approx(waits)
 
 
 @pytest.fixture
