@@ -5,7 +5,7 @@ PIP ?= $(VENV)/python -m pip
 BUF ?= npx --yes @bufbuild/buf@1.76.0
 STUBS := clients/python/tokenport/v1 clients/go/tokenportv1 clients/typescript/src/tokenport
 
-.PHONY: run test test-slow test-clients lint bench gpu protos check-protos protos-baseline constraints
+.PHONY: run test test-slow test-clients lint bench gpu gpu-packages protos check-protos protos-baseline constraints
 
 # Serve a model: `make run`, or `make run ARGS="org/name --port 9000"`.
 run: .venv/installed
@@ -29,10 +29,20 @@ test-clients: .venv/installed-dev
 bench: .venv/installed-bench
 	$(VENV)/python benchmarks/compare.py $(ARGS)
 
-# The GPU's tests and benchmarks. They install nothing: without a .venv, they run on the packages that $(PYTHON) has.
+# The GPU's tests and benchmarks. They install nothing: without a .venv, they use $(PYTHON) and $(GPU_PACKAGES).
+GPU_PACKAGES ?= .gpu-packages
+GPU_PATH := cli clients/python gateway model_server telemetry $(if $(wildcard $(VENV)/python),,$(GPU_PACKAGES))
 gpu:
-	PYTHONPATH=$(subst $() ,:,$(abspath cli clients/python gateway model_server telemetry))$${PYTHONPATH:+:$$PYTHONPATH} \
+	PYTHONPATH=$(subst $() ,:,$(strip $(abspath $(GPU_PATH))))$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(firstword $(wildcard $(VENV)/python) $(PYTHON)) benchmarks/gpu.py $(ARGS)
+
+# What `make gpu` needs and an image made for PyTorch often lacks, in a folder to take to a machine with no network.
+GPU_PYTHON_VERSION ?= 3.12
+gpu-packages:
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --constraint constraints.txt \
+		--python-version $(GPU_PYTHON_VERSION) --target $(GPU_PACKAGES) gguf llguidance msgspec platformdirs \
+		googleapis-common-protos grpcio grpcio-health-checking grpcio-reflection grpcio-status protobuf \
+		httptools starlette uvicorn
 
 lint: .venv/installed-dev
 	$(VENV)/ruff check

@@ -59,8 +59,8 @@ class Setup:
 
 def _tests() -> Figures:
     """Their time goes to compiling kernels, which several processes do side by side."""
-    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "--tb=short", "-p=no:cacheprovider"]
-    command += ["-n=auto", "--maxprocesses=12"] if find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "tests/gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    command += ["--numprocesses=auto", "--maxprocesses=12"] if find_spec("xdist") else []
     subprocess.run(command, cwd=_ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr, check=True)
     return {}
 
@@ -97,16 +97,19 @@ def _engine(setup: Setup, quantize: Rounding | None, workloads: list[Workload], 
 
 def _served(setup: Setup) -> Figures:
     # Imported here, so that a machine without gRPC or the gateway's libraries loses only this part.
+    from fleet import free_port
     from servers import NO_SPECULATION, Entrant, started
     from serving import served_rate
 
-    flags = ["--random-weights", NO_SPECULATION, "--dtype=bfloat16", f"--device={setup.device}"]
-    flags += [f"--context-length={setup.context}", f"--max-sequences={setup.workloads[-1].streams}"]
+    grpc_port = free_port()
+    command = [sys.executable, str(_ROOT / "benchmarks/gpu_server.py"), setup.model, NO_SPECULATION, "--dtype=bfloat16"]
+    command += [f"--device={setup.device}", "--port={port}", f"--grpc-port={grpc_port}"]
+    command += [f"--context-length={setup.context}", f"--max-sequences={setup.workloads[-1].streams}"]
     vocabulary, figures = read_shape(setup.model).vocabulary, {}
-    with started(Entrant("tokenport", shlex.quote(setup.model), ours=True), *flags) as server:
+    with started(Entrant("tokenport", shlex.join(command), ours=False)) as server:
         for work in setup.workloads:
             served_rate(server.url, replace(work, output=2), vocabulary)  # warms up
-            for name, url in (("gRPC", f"grpc://{server.grpc_address}"), ("gateway", server.url)):
+            for name, url in (("gRPC", f"grpc://127.0.0.1:{grpc_port}"), ("gateway", server.url)):
                 figures[name, work] = served_rate(url, work, vocabulary)
     return figures
 
@@ -126,19 +129,21 @@ def _transformers(setup: Setup) -> Figures:
     return {("generate", work): rate(work) for work in setup.workloads}
 
 
-def _apart(part: Callable[[], Figures], seconds: float) -> Figures | None:
-    """A process of its own also gives all of the GPU's memory back."""
+def _apart(part: Callable[[], Figures], seconds: float) -> Figures | str:
+    """The part's figures, or why there are none. A process of its own also gives all of the GPU's memory back."""
+    if seconds <= 0:
+        return "No time was left for it."
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(part).result(seconds)
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
             traceback.print_exc()
             for child in multiprocessing.active_children():
                 with suppress(psutil.NoSuchProcess):
                     worker = psutil.Process(child.pid)
                     for process in (*worker.children(recursive=True), worker):
                         process.kill()
-            return None
+            return "It was stopped at its time limit." if isinstance(error, TimeoutError) else str(error)[-1000:]
 
 
 def table(figures: Figures, dense: Setup, *others: Setup) -> tuple[str, bool]:
@@ -205,12 +210,15 @@ def main() -> None:
     for name in options.only or parts:
         began = time.monotonic()
         found = _apart(parts[name], min(options.seconds / (1 if options.only else 3), deadline - began))
-        said = "; ".join(f"{what}, {work}: {rate:,.1f} tokens/s" for (what, work), rate in (found or {}).items())
-        log.append(f"{name} {'failed' if found is None else 'ended'} after {time.monotonic() - began:.0f} s. {said}")
-        print(log[-1], file=sys.stderr, flush=True)
-        figures |= found or {}
-        if found is None:
+        if isinstance(found, str):
             failed.append(name)
+            outcome, said = "failed", found
+        else:
+            figures |= found
+            rates = (f"{what}, {work}: {rate:,.1f} tokens/s" for (what, work), rate in found.items())
+            outcome, said = "ended", "; ".join(rates)
+        log.append(f"{name} {outcome} after {time.monotonic() - began:.0f} s. {said}")
+        print(log[-1], file=sys.stderr, flush=True)
         if options.results:
             so_far, _ = table(figures, setup, mixture, hybrid)
             options.results.write_text("\n\n".join([*log, so_far]) + "\n", encoding="utf-8")
