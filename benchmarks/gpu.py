@@ -97,11 +97,11 @@ def _engine(setup: Setup, quantize: Rounding | None, workloads: list[Workload], 
 
 def _served(setup: Setup) -> Figures:
     # Imported here, so that a machine without gRPC or the gateway's libraries loses only this part.
-    from fleet import free_port
+    from aiohttp.test_utils import unused_port
     from servers import NO_SPECULATION, Entrant, started
     from serving import served_rate
 
-    grpc_port = free_port()
+    grpc_port = unused_port()
     command = [sys.executable, str(_ROOT / "benchmarks/gpu_server.py"), setup.model, NO_SPECULATION, "--dtype=bfloat16"]
     command += [f"--device={setup.device}", "--port={port}", f"--grpc-port={grpc_port}"]
     command += [f"--context-length={setup.context}", f"--max-sequences={setup.workloads[-1].streams}"]

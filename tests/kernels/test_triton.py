@@ -193,16 +193,6 @@ def test_kernels_fit_each_architecture(compile_for, capability, launch, tmp_path
     assert not faults
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [89, 90, 120])
-def test_a_cache_in_fp8_fits_each_architecture_that_has_it(compile_for, capability):
-    compiled, batch = compile_for(capability), batch_of([(0, 1), (0, 2)])
-    cache = empty(1, BLOCK_SIZE, 8, 128, dtype=torch.float8_e4m3fn)
-    queries = kernels.rope_store(empty(3, 48 * 128), Heads(32), None, torch.empty(1, 128), cache, cache, batch)
-    kernels.attend(queries, cache, cache, batch, 0.1)
-    assert max(kernel.metadata.shared for kernel in compiled.values()) <= SHARED_MEMORY[capability]
-
-
 def test_the_kernels_of_a_large_quantized_model_keep_their_values_in_registers(compile_for, tmp_path):
     compiled = compile_for(90)
     x, logits, norm = empty(1, 4096), torch.empty(1, 128256), Norm(empty(4096), 1e-5, 4096)

@@ -1,6 +1,7 @@
 """The whole device path, from the load to the draw, on a GPU that is not there. test_fake_cuda.py runs this file."""
 
 import json
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.runners.driving import random_tokens, start
 from tests.runners.fake_cuda import FakeGpu
 from tests.tiny_models import VOCAB, tiny_model
 from tokenport_server.backends.worker import make_engine
+from tokenport_server.decoder.device import DeviceDecoder
 from tokenport_server.engine.messages import Sampling, TokenMade, TokenRequest, Vocabulary
 from tokenport_server.errors import MemoryShortage, StartupError
 from tokenport_server.kernels.triton import rowwise
@@ -203,6 +205,19 @@ def test_too_little_memory_at_the_start_names_the_setting(gpu, started, most, op
     gpu.largest_tensor = most
     with pytest.raises(MemoryShortage, match=advice):
         started(**options)
+
+
+def test_the_trial_gives_its_memory_back_before_the_whole_model_is_read(started, monkeypatch):
+    built, alive, build = [], [], DeviceDecoder.__init__
+
+    def note(decoder, *arguments):
+        alive.append([each for each in built if each()])
+        built.append(weakref.ref(decoder))
+        build(decoder, *arguments)
+
+    monkeypatch.setattr(DeviceDecoder, "__init__", note)
+    started()
+    assert alive == [[], []]
 
 
 def test_too_little_memory_in_a_step_names_the_setting_and_fails_no_other_request(gpu, started, caplog):

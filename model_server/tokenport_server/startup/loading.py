@@ -26,7 +26,7 @@ from tokenport_server.kernels.select import select_kernels
 from tokenport_server.options import EngineOptions, RunnerName
 from tokenport_server.runners.adapters import SetAdapter
 from tokenport_server.startup.capacity import choose_context
-from tokenport_server.startup.loaded import Facts, Loaded, make_decoder, make_form
+from tokenport_server.startup.loaded import Facts, Loaded, make_decoder
 from tokenport_server.startup.parallel import start_ranks
 from tokenport_server.startup.plan import plan_decoder, reference_probe
 from tokenport_server.startup.probe import Probe, check_finite
@@ -123,7 +123,7 @@ class Loader:
             check_finite(model, plan.whole.vocab)
             return self._loaded("fused", model, model.set_adapter, dtype, plan.whole.vocab)
         _log.info("Checking the model, and compiling any kernel that is new here.")
-        trial = make_form(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)
+        trial = make_decoder(plan.trial, Reader(plan.source, device, dtype), self._threads, None, repeatable)[0]
         reference_probe(plan, checkpoint.max_positions, device, dtype).check_paged(trial)
         del trial
         release_memory()
