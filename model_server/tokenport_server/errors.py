@@ -1,5 +1,7 @@
 """The failures that are worded for a user. Any other exception is a bug."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 # Begins each refusal of an image. At these words Claude Code drops the image and goes on; otherwise the image stays in
@@ -54,3 +56,16 @@ def is_out_of_memory(error: Exception) -> bool:
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     signs = ("DefaultCPUAllocator", "out of memory", "Cannot allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return named or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def explained(model: str, device: str, shortage: str) -> Iterator[None]:
+    """Turn any failure into a StartupError. `shortage` says what the memory was for, and which settings free it."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryShortage(f"Too little memory on {device} {shortage}") from error
+        raise StartupError(f"{model} does not run: {one_line(error)}") from error

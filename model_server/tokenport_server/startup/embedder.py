@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tokenport_server.engine.encoding import EncodingEngine, Input
-from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
+from tokenport_server.errors import StartupError, explained
 from tokenport_server.fallback.embedding_model import Encoder
 from tokenport_server.files.recipe import Recipe
 from tokenport_server.hardware import choose_device, count_threads, dtype_name
@@ -21,19 +21,14 @@ def start_encoder(options: EngineOptions, recipe: Recipe) -> tuple[EncodingEngin
     """Load the model, or raise StartupError."""
     device = choose_device(options.device)
     torch.set_num_threads(threads := options.threads or count_threads())
-    try:
+    shortage = "for the model. Free some, or serve a smaller one."
+    with explained(f"The {recipe.kind} model in {options.path}", str(device), shortage):
         encoder = Encoder(options, recipe, device, threads)
         release_memory()  # of the layers that were replaced
         if encoder.fused:
             torch.set_num_threads(1)  # the kernels have their own threads
         output_size = encoder([Input([1, 2], [0, 0])]).shape[1]
         vocab_size = encoder.model.get_input_embeddings().weight.shape[0]
-    except StartupError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise MemoryShortage(f"Too little memory on {device}. Free some, or serve a smaller model.") from error
-        raise StartupError(f"The {recipe.kind} model in {options.path} does not run: {one_line(error)}") from error
     if recipe.kind == "reranking" and output_size != 1:
         raise StartupError(f"{options.path} is a classifier with {output_size} labels. A reranker has one.")
 

@@ -2,8 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from tokenport_server.engine.messages import Vocabulary
 from tokenport_server.engine.scheduler import Limits
 from tokenport_server.engine.step import Runner
 from tokenport_server.engine.tiers import LowerTiers
-from tokenport_server.errors import MemoryShortage, StartupError, is_out_of_memory, one_line
+from tokenport_server.errors import StartupError, explained
 from tokenport_server.fallback.own_cache import OwnCacheModel
 from tokenport_server.hardware import choose_device, count_threads, free_memory
 from tokenport_server.heap import release_memory
@@ -71,7 +70,7 @@ def start_runner(
     if (has_tiers := options.kv_cache_dir or options.kv_cache_host_bytes) and (lent or options.tensor_parallel > 1):
         obstacle = "a model that is already in memory" if lent else "--tensor-parallel"
         raise StartupError(f"--kv-cache-dir and --kv-cache-host-size do not go with {obstacle}.")
-    stage = partial(_explained, device, "" if lent else f" in {options.path}")
+    stage = partial(explained, "The model" if lent else f"The model in {options.path}", str(device))
     with stage("for the weights. Free some, give --quantize or --tensor-parallel, or serve a smaller model."):
         loaded = loaded or _load(options, device, lent)
     model, facts = loaded.model, loaded.facts
@@ -85,7 +84,8 @@ def start_runner(
     spare_rows = tower.layout.longest_span if tower else 0
     drafting = None
     if options.draft_model:
-        with _explained(device, f" in {options.draft_model}", "for --draft-model. Free some, or give a smaller one."):
+        shortage = "for --draft-model. Free some, or give a smaller one."
+        with explained(f"The model in {options.draft_model}", str(device), shortage):
             drafting = Drafting(_load(draft_options(options, device, facts), device, None), facts)
     with stage("for the KV cache and a step's buffers. Lower --kv-cache-size or --max-sequences, or free some."):
         capacity, layout, adapters = _prepare(options, device, loaded, spare_rows, drafting)
@@ -137,19 +137,6 @@ def start_runner(
                 warm_up(draft_model.runner, drafting.capacity)
     tiers = lower_tiers(options, device, loaded, capacity)
     return Started(runner, info, capacity, limits, adapters, loaded, tiers, tower, draft_model)
-
-
-@contextmanager
-def _explained(device: torch.device, place: str, shortage: str) -> Iterator[None]:
-    """Turn any failure into a StartupError. `shortage` says what the memory was for, and which settings free it."""
-    try:
-        yield
-    except StartupError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise MemoryShortage(f"Too little memory on {device} {shortage}") from error
-        raise StartupError(f"The model{place} does not run: {one_line(error)}") from error
 
 
 def _check_repeatable(options: EngineOptions, device: torch.device, runner: RunnerName) -> None:
