@@ -11,7 +11,12 @@ from tokenport_server.kernels.cpu import compiler
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not compiler.X86, reason="an Arm machine runs its own kernels")]
 
-_FILES = ("decoder/test_cpu.py", "kernels/test_cpu_layouts.py", "kernels/test_cpu_sampling.py")
+_FILES = (
+    "decoder/test_cpu.py",
+    "kernels/test_cpu_layouts.py",
+    "kernels/test_cpu_sampling.py",
+    "decoder/test_cpu_attention.py",
+)
 TESTS = [str(Path(__file__).parents[1] / name) for name in _FILES]
 AVX2 = "+avx2,+fma,+f16c"
 
