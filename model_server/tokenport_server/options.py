@@ -117,7 +117,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     kv_cache_dtype: Annotated[
         CacheDtype | None,
-        Flag("Keep keys and values in 8 bits, which changes answers a little: int8 on a CPU, fp8 on a GPU."),
+        Flag("Keep keys and values in 8 bits, which makes answers less exact: int8 on a CPU, fp8 on a GPU."),
     ] = None
     max_sequences: Annotated[int | None, Flag("The most sequences in one step.", default="by device")] = None
     step_tokens: Annotated[int | None, Flag("The most tokens in one step.", default="by device")] = None

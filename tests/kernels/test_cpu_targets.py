@@ -88,6 +88,7 @@ def test_arm_kernels_compile(tmp_path):
     assembly = run_with(tmp_path, generic, RUN_TESTS, ALL_COMPILED, ARM)
     assert "fmla\tv" in assembly
     assert "fcvtl" in assembly
+    assert "smlal2\tv" in assembly
 
 
 def test_arm_multiplies_bytes_with_sdot(tmp_path):

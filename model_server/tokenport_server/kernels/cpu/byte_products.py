@@ -65,9 +65,10 @@ def add_pair_products(builder: ir.IRBuilder, sums: ir.Value, left: ir.Value, rig
     sides = [builder.bitcast(side, PAIRS) for side in (left, right)]
     if compiler.PAIR_PRODUCT:
         return builder.add(sums, call(builder, compiler.PAIR_PRODUCT, WORDS, *sides))
-    products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 2 * LANES)) for side in sides))
-    halves = (builder.shuffle_vector(products, products, WORDS(list(range(first, 2 * LANES, 2)))) for first in (0, 1))
-    return builder.add(sums, builder.add(*halves))
+    for first in (0, 1):  # in this form, LLVM finds Arm's widening multiply-add
+        halves = (builder.shuffle_vector(side, side, WORDS(list(range(first, 2 * LANES, 2)))) for side in sides)
+        sums = builder.add(sums, builder.mul(*(builder.sext(half, WORDS) for half in halves)))
+    return sums
 
 
 def look_up(builder: ir.IRBuilder, table: list[int], codes: ir.Value) -> ir.Value:
