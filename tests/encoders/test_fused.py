@@ -76,6 +76,23 @@ def test_other_layers_stay_with_transformers(tmp_path, fields, caplog):
     torch.testing.assert_close(encoder(texts()), expected(model), atol=2e-5, rtol=0)
 
 
+def test_a_model_with_no_limit_on_its_length_loads(tmp_path):
+    """XLNet's config gives -1 for it."""
+    save_base(tmp_path)
+    config = transformers.XLNetConfig(vocab_size=259, d_model=32, n_layer=1, n_head=2, d_inner=24)
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(loaded(tmp_path)(texts()), expected(model), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["bert", "qwen3"])
+def test_layers_are_not_copied_where_there_is_no_memory_for_it(tmp_path, monkeypatch, kind):
+    model = saved(tmp_path, kind)
+    monkeypatch.setattr("tokenport_server.fallback.faster_layers.free_memory", lambda _: 1000)
+    found = loaded(tmp_path).model
+    assert list(map(type, found.modules())) == list(map(type, model.modules()))
+
+
 def test_kernels_that_are_wrong_are_not_used(tmp_path, monkeypatch, caplog):
     model, forward = saved(tmp_path), CpuEncoder.forward
     monkeypatch.setattr(CpuEncoder, "forward", lambda *given: forward(*given) * 1.01)

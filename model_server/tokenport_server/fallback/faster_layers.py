@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from tokenport_server.decoder.reader import Reader
 from tokenport_server.errors import one_line
 from tokenport_server.fallback.packed_linear import PackedLinear
+from tokenport_server.hardware import free_memory
 from tokenport_server.weights.source import held_source
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ Swap = tuple[nn.Module, str, nn.Module]  # a parent, and the name of a child tha
 
 _BERTS = ("bert", "camembert", "electra", "roberta", "xlm-roberta")  # whose layers are the same
 _CHECKED_TOKENS = 40  # more than a block of the cache
+_ROOM = 1.25  # free memory that a swap needs, in sizes of the old layers, which stay until the new ones pass the check
 
 
 class _FusedLayers(nn.Module):
@@ -55,7 +57,8 @@ def speed_up(model: Any, threads: int) -> bool:
     if model.device.type != "cpu" or not type(model).__module__.startswith("transformers.models."):
         return False
     base, config, dtype = model.base_model, model.config.get_text_config(), model.dtype
-    length = min(_CHECKED_TOKENS, (getattr(config, "max_position_embeddings", None) or 512) // 2)
+    limit = getattr(config, "max_position_embeddings", None) or 0  # XLNet's is -1
+    length = min(_CHECKED_TOKENS, limit // 2) if limit > 0 else _CHECKED_TOKENS
     tokens = torch.arange(length)[None] * 97 % config.vocab_size
     if config.model_type in _BERTS and config.hidden_act == "gelu" and not config.is_decoder:
         fused = ((base, name, _FusedLayers(base.encoder, dtype, threads)) for name in ["encoder"])
@@ -77,6 +80,9 @@ def _keeps(model: Any, swaps: Iterable[Swap], tokens: Tensor, what: str, **argum
     """Makes the swaps, and undoes them unless the states of the tokens stay the same."""
     before: list[Swap] = []
     try:
+        size = sum(each.weight.nbytes for each in model.modules() if isinstance(each, nn.Linear))
+        if free_memory(model.device) < _ROOM * size:
+            raise MemoryError("there is too little memory to copy its layers")
         expected = model(input_ids=tokens)[0].float()
         for parent, name, child in swaps:
             before.append((parent, name, getattr(parent, name)))
