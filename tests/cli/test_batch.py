@@ -154,6 +154,14 @@ def test_a_row_whose_model_sleeps_is_left_for_the_next_run_and_the_rest_go_on(ru
     assert (run(text).exit_code, list(map(asked, backend.requests))) == (0, ["a"])
 
 
+def test_rows_do_not_each_wait_for_a_model_that_sleeps(run, backend):
+    asleep = Failure(grpc.StatusCode.FAILED_PRECONDITION, "MODEL_ASLEEP")
+    backend.refuse = lambda request: None if asked(request) == "c" else asleep
+    result = run("\n".join(map(row, "abcd")), "--patience=0.01", "--concurrency=1")
+    assert "no answer to 3 of the rows" in result.stderr
+    assert "".join(map(asked, backend.requests)) == "aabcdd"
+
+
 def test_a_mistyped_model_flag_leaves_the_rows_for_the_next_run(run, backend):
     backend.refuse = lambda r: Failure(grpc.StatusCode.NOT_FOUND, "MODEL_NOT_FOUND") if r.model != MODEL else None
     assert "refuses --model" in run(row("a"), "--model=typo").stderr

@@ -40,6 +40,7 @@ class Sender:
         self._patience, self._results, self._on_result = patience, results, on_result
         self._down_since: float | None = None
         self._left_out: Counter[str] = Counter()  # rows that a healthy server did not answer, by its last reply
+        self._silent: set[str] = set()  # models with such a row and no answer since, whose rows do not wait in turn
 
     async def send_all(self, rows: Iterator[Request | BadRow], concurrency: int) -> None:
         """Raises ValueError for a failure that is no row's own. Rows that were not answered then have no result."""
@@ -86,6 +87,7 @@ class Sender:
         """None if the row is left for another run, as when its model sleeps or a proxy will not wait for its answer."""
         body = {key: value for key, value in row.body.items() if key not in ("stream", "stream_options")} | self._model
         faults, pause, give_up_at = 0, 0.25, math.inf
+        model = str(body.get("model"))
         while True:
             try:
                 async with session.post(self._root + row.route, json=body) as response:
@@ -101,13 +103,15 @@ class Sender:
                     cause = f"HTTP {status}: {text[:300]}"
                     if not await self._is_healthy(session):
                         self._note_outage(cause)
-                    elif time.monotonic() >= give_up_at:
+                    elif time.monotonic() >= give_up_at or model in self._silent:
                         self._left_out[cause] += 1
+                        self._silent.add(model)
                         return None
                     else:
                         self._down_since, give_up_at = None, min(give_up_at, time.monotonic() + self._patience)
                 else:
                     self._down_since, faults = None, faults + (status >= 500)
+                    self._silent.discard(model)
                     if status != 429 and (status < 500 or faults == _TRIES_AFTER_A_FAULT):
                         return status, headers.get("x-request-id"), _parsed(text)
                 if (asked := headers.get("retry-after", "")).isdecimal():
