@@ -47,7 +47,8 @@ def test_comes_later():
 """
 
 
-def test_a_device_fault_is_shown_and_fails_no_later_test(tmp_path):
+def test_a_device_fault_is_shown_and_fails_no_later_test(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or the new run would take itself for a worker
     (tmp_path / "conftest.py").write_text((ROOT / "tests/gpu/conftest.py").read_text())
     (tmp_path / "test_faulting.py").write_text(FAULTING)
     done = subprocess.run([sys.executable, "-m", "pytest", "-v", "-n=1"], cwd=tmp_path, capture_output=True, text=True)

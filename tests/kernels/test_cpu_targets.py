@@ -19,6 +19,7 @@ _FILES = (
 )
 TESTS = [str(Path(__file__).parents[1] / name) for name in _FILES]
 AVX2 = "+avx2,+fma,+f16c"
+NATIVE = "the other tests run these kernels on this processor"
 
 RUN_TESTS = f"assert pytest.main(['-q', *{TESTS}]) == 0"
 RUN_LAYOUTS = f"assert pytest.main(['-q', {TESTS[1]!r}]) == 0"
@@ -63,6 +64,7 @@ def run_with(tmp_path, *lines, features=AVX2):
     return done.stdout.decode()
 
 
+@pytest.mark.skipif(compiler.X86 and compiler.BYTE_PRODUCT == "maddubs" and compiler.LANES == 8, reason=NATIVE)
 def test_avx2_kernels_run(tmp_path):
     run_with(tmp_path, "assert (compiler.LANES, compiler.BYTE_PRODUCT) == (8, 'maddubs')", RUN_TESTS)
 
@@ -77,6 +79,7 @@ def test_the_other_byte_products_of_x86_run(tmp_path, more, form):
     run_with(tmp_path, f"assert (compiler.LANES, compiler.BYTE_PRODUCT) == {form}", RUN_LAYOUTS, features=features)
 
 
+@pytest.mark.skipif(compiler.LANES == 16, reason=NATIVE)
 def test_avx512_kernels_run_split_over_avx2_and_compile(tmp_path):
     target = PRINT_ASSEMBLY.format(triple="x86_64-unknown-linux-gnu", cpu="skylake-avx512")
     generic = "compiler.LANES, compiler.REGISTERS, compiler.PAIR_PRODUCT, compiler.BYTE_PRODUCT = 16, 32, None, None"
