@@ -110,9 +110,8 @@ class _Chunks(ChunkEncoder):
         self._begun: set[int] = set()
         self._returns_ids = body.return_token_ids
 
-    def start(self, accepted: pb.Accepted) -> bytes:
+    def begin(self, prompt: int, accepted: pb.Accepted) -> None:
         self._prompt_ids = accepted.prompt_token_ids
-        return super().start(accepted)
 
     def delta(self, prompt: int, piece: pb.Choice) -> bytes:
         index, finish = piece.index, FINISH_REASONS.get(piece.finish_reason)
