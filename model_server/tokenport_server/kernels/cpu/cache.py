@@ -4,13 +4,13 @@ As FLOAT32 they are [padded_dim, 32] and [32, padded_dim]. As integers, neighbou
 and each token's key and value has a unit. The keys' units and then the values' end the block, as floats.
 """
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
 
 from tokenport_server.engine.blocks import BLOCK_SIZE
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, Record, kernel
+from tokenport_server.kernels.cpu.memory import round_up
 from tokenport_server.kernels.cpu.strips import BYTE_PAIRS, FLOAT32, PANEL, Strip
 from tokenport_server.kernels.cpu.vectors import (
     I8,
@@ -20,17 +20,14 @@ from tokenport_server.kernels.cpu.vectors import (
     floats,
     instruction,
     ints,
-    load,
     longs,
-    splat,
-    store_levels,
-    unit_of,
+    round_to_levels,
 )
 
 # Products of levels are summed in 32 bits. A score is at most the product of two norms. A sum of weighted values over
 # 256 tokens is at most the weights' norm, times 16, times a value's largest level.
 LEVELS_NORM, _LARGEST_VALUE = 32700, 4095
-UNITS_BYTES = 2 * BLOCK_SIZE * 4
+_UNITS_BYTES = 2 * BLOCK_SIZE * 4
 
 
 @register_jitable
@@ -39,7 +36,7 @@ def _number_bytes(cache_format: int) -> int:
 
 
 def block_bytes(cache_format: int, padded_dim: int) -> int:
-    return 2 * BLOCK_SIZE * padded_dim * _number_bytes(cache_format) + (0 if cache_format == FLOAT32 else UNITS_BYTES)
+    return 2 * BLOCK_SIZE * padded_dim * _number_bytes(cache_format) + (0 if cache_format == FLOAT32 else _UNITS_BYTES)
 
 
 _block_bytes = kernel(block_bytes)
@@ -118,16 +115,14 @@ def write_token(step: Record, op: Record, head: int, slot: int, key: Pointer, va
 
 
 @kernel
-def _round(x: Pointer, size: int, largest_level: int, spare: Pointer) -> np.float32:
+def _round(x: Pointer, size: int, largest_level: int, spare: Pointer) -> float:
     """Leaves 16-bit levels in `spare`, and zeros after them. Returns their unit, which is NaN if a number is."""
-    if size % LANES:
-        for d in range(size + LANES - size % LANES):
+    padded = round_up(size, LANES)
+    if padded > size:
+        for d in range(padded):
             spare[d] = x[d] if d < size else 0
-        x, size = spare, size + LANES - size % LANES
-    unit = unit_of(x, size, largest_level, LEVELS_NORM)
-    for d in range(0, size, LANES):
-        store_levels(address_of(spare) + 2 * d, load(x + d) * splat(np.float32(1) / unit))
-    return unit
+        x = spare
+    return round_to_levels(x, padded, largest_level, LEVELS_NORM, address_of(spare))
 
 
 @instruction(types.void, *4 * [types.int64], types.boolean)

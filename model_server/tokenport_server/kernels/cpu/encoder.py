@@ -6,14 +6,8 @@ import numpy as np
 
 from tokenport_server.kernels.cpu.compiler import LANES, Record
 from tokenport_server.kernels.cpu.program import operation, row_of
-from tokenport_server.kernels.cpu.records import NORM
+from tokenport_server.kernels.cpu.records import GELU, LAYER_NORM
 from tokenport_server.kernels.cpu.vectors import exp, floats, fma, load, maximum, splat, store, sum_squares, total
-
-# target = norm(x - mean(x)) + bias, where x is source + base. The source is overwritten.
-LAYER_NORM = np.dtype(
-    [*((name, np.int64) for name in ("target", "base", "source", "bias")), ("norm", NORM)], align=True
-)
-GELU = np.dtype([("buffer", np.int64), ("width", np.int64)])
 
 # erfc(x) is exp(-x²) times a polynomial in 1 / (1 + slope * x), within 1.5e-7 (Abramowitz and Stegun, 7.1.26).
 _ERFC_SLOPE = 0.3275911 / math.sqrt(2)

@@ -58,6 +58,11 @@ PRODUCT = _record(
 # target = (base + scale * norm(source)) * total_scale, for each of a row's pieces.
 ADD_NORM = _record("target base source pieces width", "scale total_scale", norm=NORM)
 
+# target = norm(x - mean(x)) + bias, where x is source + base. The source is overwritten.
+LAYER_NORM = _record("target base source bias", norm=NORM)
+
+GELU = _record("buffer width")
+
 # The rows of images gain their features number `layer`, if they have so many.
 ADD_FEATURES = _record("target layer width logit_rows_only")
 

@@ -5,10 +5,20 @@ import torch
 from numpy.typing import NDArray
 
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, entry, kernel
-from tokenport_server.kernels.cpu.vectors import exp, floats, largest, load, maximum, splat, store, total, unless_below
+from tokenport_server.kernels.cpu.memory import round_up
+from tokenport_server.kernels.cpu.vectors import (
+    exp,
+    floats,
+    largest_of,
+    load,
+    splat,
+    store,
+    total,
+    unless_below,
+)
 from tokenport_server.kernels.noise import BELOW_ONE, FIRST_MIXER, KEY_STEP, KEYS, SECOND_MIXER, TOKEN_STEP, UNIT
 
-_GROUP = 256  # logits summed in float32 before their sum joins a float64 total
+GROUP = 256  # logits summed in float32 before their sum joins a float64 total
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -16,8 +26,7 @@ def draw(logits: torch.Tensor, settings: NDArray[np.float64]) -> torch.Tensor:
     """The same contract as `kernels.sampling.draw`."""
     rows, vocab = logits.shape
     tokens = np.empty(rows, np.int64)
-    groups = -(-vocab // _GROUP)
-    _draw_rows(logits.numpy(), settings, np.empty((2, groups * _GROUP), np.float32), tokens)
+    _draw_rows(logits.numpy(), settings, np.empty((2, round_up(vocab, GROUP)), np.float32), tokens)
     return torch.from_numpy(tokens)
 
 
@@ -41,10 +50,7 @@ def _draw_rows(
             broken |= source[i] != source[i]
         for i in range(vocab, size):
             scores[i] = -np.inf
-        tops = splat(-np.inf)
-        for i in range(0, size, LANES):
-            tops = maximum(tops, load(scores + i))
-        top = np.float64(largest(tops))
+        top = np.float64(largest_of(scores, size))
         if broken or abs(top) == np.inf:
             tokens[row] = -1
         elif temperature == 0:
@@ -69,9 +75,9 @@ def _draw_rows(
 def _tally(scores: Pointer, weights: Pointer, size: int, floor: float) -> tuple[float, float]:
     """The count and the total weight of the scores that reach `floor`."""
     counts, mass = splat(0.0), 0.0
-    for group in range(0, size, _GROUP):
+    for group in range(0, size, GROUP):
         sums = splat(0.0)
-        for i in range(group, group + _GROUP, LANES):
+        for i in range(group, group + GROUP, LANES):
             counts = counts + unless_below(splat(1.0), load(scores + i), splat(floor))
             sums = sums + unless_below(load(weights + i), load(scores + i), splat(floor))
         mass += total(sums)
@@ -106,11 +112,11 @@ def _threshold(
 def _race(scores: Pointer, weights: Pointer, size: int, floor: float, key: int) -> int:
     """A wait is never less than its uniform, so few groups can hold a new leader, and only those need logarithms."""
     token, best = -1, np.float32(np.inf)  # the least wait for each unit of weight
-    for group in range(0, size, _GROUP):
+    for group in range(0, size, GROUP):
         contended = False
-        for i in range(group, group + _GROUP):
+        for i in range(group, group + GROUP):
             contended |= (_uniform(i, key) < best * weights[i]) & (scores[i] >= floor)
-        for i in range(group, group + _GROUP if contended else group):
+        for i in range(group, group + GROUP if contended else group):
             uniform = _uniform(i, key)
             if uniform < best * weights[i] and scores[i] >= floor:
                 wait = np.float32(-np.log1p(-np.float64(uniform)) / weights[i])

@@ -5,9 +5,9 @@ import torch
 from numpy.typing import NDArray
 
 from tokenport_server.kernels.cpu.compiler import LANES, Pointer, entry, kernel
-from tokenport_server.kernels.cpu.vectors import exp, floats, largest, load, maximum, splat, total
-
-_GROUP = 256  # logits summed in float32 before their sum joins a float64 total
+from tokenport_server.kernels.cpu.memory import round_up
+from tokenport_server.kernels.cpu.sampling import GROUP
+from tokenport_server.kernels.cpu.vectors import exp, floats, largest_of, load, splat, total
 
 
 def score(logits: torch.Tensor, targets: torch.Tensor, hidden: torch.Tensor, alternatives: int) -> torch.Tensor:
@@ -16,7 +16,7 @@ def score(logits: torch.Tensor, targets: torch.Tensor, hidden: torch.Tensor, alt
     `hidden` has -inf for each token that is never ranked or listed, and else 0. A tie goes to the lower id.
     """
     table = np.empty((len(logits), 2 + 2 * alternatives), np.float32)
-    scratch = np.full(-(-logits.shape[1] // _GROUP) * _GROUP, -np.inf, np.float32)
+    scratch = np.full(round_up(logits.shape[1], GROUP), -np.inf, np.float32)
     _score_rows(logits.numpy(), targets.numpy(), hidden.numpy(), scratch, table)
     return torch.from_numpy(table)
 
@@ -50,13 +50,10 @@ def _score_rows(
 @kernel
 def _normalizer(scores: Pointer, size: int) -> tuple[np.float32, np.float32]:
     """The top score, and the logarithm of the total weight, which is NaN if a score is NaN or the top is infinite."""
-    tops, mass = splat(-np.inf), 0.0
-    for i in range(0, size, LANES):
-        tops = maximum(tops, load(scores + i))
-    top = largest(tops)
-    for group in range(0, size, _GROUP):
+    top, mass = largest_of(scores, size), 0.0
+    for group in range(0, size, GROUP):
         sums = splat(0.0)
-        for i in range(group, group + _GROUP, LANES):
+        for i in range(group, group + GROUP, LANES):
             sums = sums + exp(load(scores + i) - splat(top))
         mass += total(sums)
     return top, np.float32(np.log(mass))
@@ -67,11 +64,8 @@ def _find_best(scores: Pointer, size: int, count: int, ids: Pointer, best: Point
     """By insertion. Few groups have a score above the least that is held, and only those are looked into."""
     for i in range(count):
         ids[i], best[i] = 0, -np.inf
-    for group in range(0, size, _GROUP):
-        tops = splat(-np.inf)
-        for i in range(group, group + _GROUP, LANES):
-            tops = maximum(tops, load(scores + i))
-        for i in range(group, group + _GROUP if largest(tops) > best[count - 1] else group):
+    for group in range(0, size, GROUP):
+        for i in range(group, group + GROUP if largest_of(scores + group, GROUP) > best[count - 1] else group):
             if scores[i] > best[count - 1]:
                 place = count - 1
                 while place and scores[i] > best[place - 1]:

@@ -261,11 +261,23 @@ def sum_squares(x: Pointer, size: int) -> float:
 
 
 @kernel
-def unit_of(x: Pointer, size: int, largest_level: int, levels_norm: int) -> float:
-    """The least unit that keeps the levels of some whole vectors within both bounds. It is NaN if a number is."""
+def largest_of(x: Pointer, size: int) -> float:
+    """Of whole vectors."""
+    tops = splat(-np.inf)
+    for i in range(0, size, LANES):
+        tops = maximum(tops, load(x + i))
+    return largest(tops)
+
+
+@kernel
+def round_to_levels(x: Pointer, size: int, largest_level: int, levels_norm: int, levels: int) -> float:
+    """Write whole vectors as 16-bit levels. Returns their unit: the least within both bounds, or NaN if a number is."""
     tops, squares = splat(1e-12), splat(0.0)
     for i in range(0, size, LANES):
         value = load(x + i)
         tops, squares = maximum(maximum(value, splat(0.0) - value), tops), fma(value, value, squares)
     norm = np.sqrt(total(squares))  # the last operand of `maximum`, so that it carries a NaN
-    return largest(maximum(tops * splat(1 / largest_level), splat(norm) * splat(1 / levels_norm)))
+    unit = largest(maximum(tops * splat(1 / largest_level), splat(norm) * splat(1 / levels_norm)))
+    for i in range(0, size, LANES):
+        store_levels(levels + 2 * i, load(x + i) * splat(np.float32(1) / unit))
+    return unit

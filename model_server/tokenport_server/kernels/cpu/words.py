@@ -39,11 +39,11 @@ from tokenport_server.kernels.cpu.vectors import (
     load,
     pointer,
     repeat,
+    round_to_levels,
     splat,
     store,
     store_levels,
     total,
-    unit_of,
     vector,
 )
 
@@ -133,10 +133,8 @@ def _round_row(x: Pointer, inputs: int, levels: int, row: int, rows: int) -> Non
     """Each group has a unit of its own, so an outlier costs the other groups nothing."""
     levels += row * _row_bytes(inputs)
     for group in range(inputs // GROUP):
-        unit = unit_of(x + group * GROUP, GROUP, _LARGEST_LEVEL, _LEVELS_NORM)
-        for i in range(GROUP // LANES):
-            first = group * GROUP + i * LANES
-            store_levels(levels + 2 * first, load(x + first) * splat(np.float32(1) / unit))
+        first = group * GROUP
+        unit = round_to_levels(x + first, GROUP, _LARGEST_LEVEL, _LEVELS_NORM, levels + 2 * first)
         floats(levels + 2 * inputs)[group] = unit
 
 
